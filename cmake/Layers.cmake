@@ -1,0 +1,44 @@
+# Each source folder is a layer: a target that sees the headers of the layers it uses and no others.
+
+# isobit_layer(NAME [USES layer...]) compiles every .cpp under NAME/ into the target isobit_NAME.
+# A CMakeLists.txt in the folder may add to that target.
+function(isobit_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" USES)
+  list(TRANSFORM arg_USES REPLACE "(.+)" "isobit_\\1_headers")
+
+  # An include root that holds this folder alone.
+  set(root "${PROJECT_BINARY_DIR}/layers/${name}")
+  file(MAKE_DIRECTORY "${root}")
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${name}" "${root}/${name}" SYMBOLIC)
+  add_library(isobit_${name}_headers INTERFACE)
+  target_include_directories(isobit_${name}_headers INTERFACE
+                             "${root}" "${PROJECT_SOURCE_DIR}/include")
+  target_link_libraries(isobit_${name}_headers INTERFACE ${arg_USES} isobit_fmt)
+
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${name}/*.cpp")
+  if(NOT sources)
+    return()
+  endif()
+  add_library(isobit_${name} OBJECT ${sources})
+  target_link_libraries(isobit_${name} PRIVATE
+                        isobit_${name}_headers nlohmann_json::nlohmann_json)
+  target_compile_options(isobit_${name} PRIVATE -ffunction-sections -fdata-sections)
+  set_property(GLOBAL APPEND PROPERTY ISOBIT_LAYERS isobit_${name})
+  if(EXISTS "${PROJECT_SOURCE_DIR}/${name}/CMakeLists.txt")
+    add_subdirectory(${name} "parts/${name}")
+  endif()
+endfunction()
+
+# Links all the layers into libisobit.so, which exports isobit's own symbols only.
+function(isobit_library)
+  get_property(layers GLOBAL PROPERTY ISOBIT_LAYERS)
+  set(exports "${PROJECT_SOURCE_DIR}/cmake/exports.map")
+  add_library(isobit SHARED)
+  add_library(isobit::isobit ALIAS isobit)
+  target_link_libraries(isobit PRIVATE ${layers} isobit_llvm Threads::Threads ${CMAKE_DL_LIBS})
+  target_include_directories(isobit PUBLIC
+    "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
+  target_compile_features(isobit INTERFACE cxx_std_20)
+  target_link_options(isobit PRIVATE "LINKER:--gc-sections,-Bsymbolic,--version-script=${exports}")
+  set_target_properties(isobit PROPERTIES LINK_DEPENDS "${exports}")
+endfunction()

@@ -1,0 +1,1 @@
+target_link_libraries(isobit_codegen PRIVATE isobit_llvm_headers)

@@ -1,0 +1,38 @@
+// Cuts a program into stages that run one after another, and decides which values are stored
+// between them. The plan depends on the matrix unit alone, never on a schedule.
+#pragma once
+
+#include <vector>
+
+#include "language/ir.h"
+#include "support/target.h"
+
+namespace isobit::codegen {
+
+struct Stage {
+  enum Kind {
+    // Stores with no Dot, which don't read each other's tensors. They share one launch.
+    Map,
+    // One store that is no scatter, with one or two Dots in its value and no other reduction. Both
+    // operands of each are Loads of 16-bit floats. Two Dots have the same extent, and an operand
+    // that is the same but for their own variables; their other operands load one tensor.
+    Dot,
+  } kind = Map;
+  std::vector<language::Store> stores;
+};
+
+struct Plan {
+  // No stage reaches a Let: each is inlined, or has become a Temporary tensor and a store.
+  // `program.stores` lists the stages' stores in order, so that the reference can run it.
+  //
+  // A temporary's store has the let's parameters as its variables, and its condition says where the
+  // value is needed: the `if`s and `where`s around all its uses, as far as they depend on those
+  // variables alone. The other elements are never written or read.
+  language::Program program;
+  std::vector<Stage> stages;
+};
+
+// Under the portable unit, and for f32 operands, each Dot becomes a Sum of products.
+Plan make_plan(language::Program program, MatrixUnit unit);
+
+}  // namespace isobit::codegen

@@ -1,0 +1,46 @@
+#include "support/target.h"
+
+#include <array>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace isobit {
+namespace {
+
+constexpr int kKiB = 1024;
+
+constexpr Target kTargets[] = {
+    {"host", Vendor::Host, 0, MatrixUnit::Portable, 1, 0, 1},
+    {"sm_80", Vendor::Nvidia, 80, MatrixUnit::Ampere, 32, 163 * kKiB, 108},
+    {"sm_86", Vendor::Nvidia, 86, MatrixUnit::Ampere, 32, 99 * kKiB, 84},
+    {"sm_89", Vendor::Nvidia, 89, MatrixUnit::Ampere, 32, 99 * kKiB, 142},
+    {"sm_90a", Vendor::Nvidia, 90, MatrixUnit::Hopper, 32, 227 * kKiB, 132},
+    {"sm_100", Vendor::Nvidia, 100, MatrixUnit::Blackwell, 32, 227 * kKiB, 148},
+    {"sm_120", Vendor::Nvidia, 120, MatrixUnit::Blackwell, 32, 99 * kKiB, 170},
+    {"gfx90a", Vendor::Amd, 0x90a, MatrixUnit::Cdna2, 64, 64 * kKiB, 110},
+    {"gfx942", Vendor::Amd, 0x942, MatrixUnit::Cdna3, 64, 64 * kKiB, 304},
+    {"gfx950", Vendor::Amd, 0x950, MatrixUnit::Portable, 64, 160 * kKiB, 256},
+};
+
+}  // namespace
+
+std::string_view name_of(MatrixUnit unit) {
+  constexpr std::array<std::string_view, 6> kNames{"portable",  "ampere", "hopper",
+                                                   "blackwell", "cdna2",  "cdna3"};
+  return kNames.at(static_cast<int>(unit));
+}
+
+std::span<const Target> known_targets() { return kTargets; }
+
+Target find_target(std::string_view name) {
+  const std::string lower = lowercase(name);
+  std::string known;
+  for (const Target& target : kTargets) {
+    if (target.name == lower || (lower == "sm_90" && target.name == "sm_90a")) return target;
+    known += fmt::format("{}{}", known.empty() ? "" : ", ", target.name);
+  }
+  fail(ErrorKind::Argument, "'{}' is not a target; use one of {}", name, known);
+}
+
+}  // namespace isobit

@@ -1,0 +1,1 @@
+isobit_embed(isobit_templates templates *.kern *.cuh)

@@ -1,0 +1,39 @@
+#include "templates/templates.h"
+
+#include <map>
+#include <string>
+
+namespace isobit::embedded {
+const std::map<std::string_view, std::string_view>& templates();
+}
+
+namespace isobit::templates {
+namespace {
+
+constexpr std::string_view kKernelFolder = "kernels/";
+constexpr std::string_view kKernelSuffix = ".kern";
+
+}  // namespace
+
+std::string_view file(std::string_view path) { return embedded::templates().at(path); }
+
+std::vector<std::string_view> kernel_names() {
+  std::vector<std::string_view> names;
+  for (const auto& entry : embedded::templates()) {
+    std::string_view path = entry.first;
+    if (!path.starts_with(kKernelFolder)) continue;
+    path.remove_prefix(kKernelFolder.size());
+    path.remove_suffix(kKernelSuffix.size());
+    names.push_back(path);
+  }
+  return names;
+}
+
+std::optional<std::string_view> kernel_source(std::string_view name) {
+  const auto& files = embedded::templates();
+  const auto found = files.find(std::string(kKernelFolder).append(name).append(kKernelSuffix));
+  if (found == files.end()) return std::nullopt;
+  return found->second;
+}
+
+}  // namespace isobit::templates

@@ -1,0 +1,26 @@
+# One GoogleTest program for each folder here that holds *_test.cpp files: build/tests/NAME_test.
+# Every program links to libisobit.so, and to the helpers in common/ and emulator/.
+
+find_package(GTest REQUIRED)
+find_package(Boost REQUIRED)
+find_library(ISOBIT_BOOST_CONTEXT libboost_context.a REQUIRED)
+
+file(GLOB helpers CONFIGURE_DEPENDS common/*.cpp emulator/*.cpp)
+list(FILTER helpers EXCLUDE REGEX "_test\\.cpp$")
+add_library(isobit_testing STATIC ${helpers})
+target_include_directories(isobit_testing PUBLIC "${PROJECT_SOURCE_DIR}")
+target_link_libraries(isobit_testing PUBLIC
+  isobit isobit_fmt GTest::gmock nlohmann_json::nlohmann_json Boost::boost ${ISOBIT_BOOST_CONTEXT})
+
+file(GLOB folders CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *)
+foreach(folder IN LISTS folders)
+  file(GLOB sources CONFIGURE_DEPENDS "${folder}/*_test.cpp")
+  if(sources)
+    add_executable(${folder}_test ${sources})
+    target_link_libraries(${folder}_test PRIVATE isobit_testing GTest::gmock_main)
+    add_test(NAME ${folder} COMMAND ${folder}_test WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+  endif()
+  if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt")
+    add_subdirectory(${folder})
+  endif()
+endforeach()
