@@ -145,8 +145,8 @@ class Program {
   NodeId integer(int64_t value);
   NodeId boolean(bool value);
   NodeId variable(VarId id);
-  // Arithmetic, a comparison or a Select, whose type follows from its operands.
-  NodeId apply(Op op, std::vector<NodeId> operands);
+  // Any operation whose type follows from its operands: from Widen to Select, except Narrow.
+  NodeId apply(Op op, std::vector<NodeId> operands, Span span = {});
 
   // The value of an Int or Bool Const.
   std::optional<int64_t> constant(NodeId id) const;
