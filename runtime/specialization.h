@@ -1,0 +1,37 @@
+// From a kernel and its arguments to the compiler's problem.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "codegen/codegen.h"
+#include "isobit/kernel.h"
+#include "language/definition.h"
+
+namespace isobit::runtime {
+
+// A kernel with all but its dyn sizes fixed: types, static sizes, layouts and the target.
+struct Specialization {
+  Bindings bindings;          // With no dyn sizes.
+  language::Program program;  // As checked, before planning: what the reference runs.
+  codegen::Problem problem;
+  // A hash of the program, the same whatever the kernel's name and its index tensors' widths.
+  std::string fingerprint;
+};
+
+const language::Definition& definition_of(const Kernel& kernel);
+
+// What code may assume of a view.
+codegen::Layout layout_of(const TensorView& view);
+
+// For compact, aligned tensors, unless `views` has one for each of the first parameters.
+// `bindings` must be complete but for the dyn sizes: language::bind() gives them from views.
+Specialization specialize(const language::Definition& kernel, const Bindings& bindings,
+                          const Target& target, std::span<const TensorView> views = {});
+
+// A compact view of one of a program's tensors, with no data.
+TensorView compact_view(const language::Program& program, language::TensorId tensor,
+                        std::span<const int64_t> dyn, DeviceId device = {});
+
+}  // namespace isobit::runtime

@@ -1,0 +1,143 @@
+#include "support/files.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <system_error>
+#include <utility>
+
+#include "support/error.h"
+
+namespace isobit {
+namespace {
+
+class Descriptor {
+ public:
+  Descriptor(const std::string& path, int flags)
+      : number_(::open(path.c_str(), flags | O_CLOEXEC, 0666)) {}
+  Descriptor(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (is_open()) ::close(number_);
+  }
+
+  bool is_open() const { return number_ >= 0; }
+  int number() const { return number_; }
+  int release() { return std::exchange(number_, -1); }
+
+ private:
+  int number_;
+};
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+// Leaves errno set on failure. NFS reports a full disk as late as close().
+bool write_all(const std::string& path, int flags, std::string_view bytes) {
+  Descriptor file(path, O_WRONLY | flags);
+  if (!file.is_open()) return false;
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(file.number(), bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) return false;
+    if (written > 0) bytes.remove_prefix(written);
+  }
+  return ::close(file.release()) == 0;
+}
+
+[[noreturn]] void fail_to_write(const std::string& path, int error) {
+  const bool bad_path = error == ENOENT || error == ENOTDIR || error == EISDIR;
+  fail(bad_path ? ErrorKind::Argument : ErrorKind::Environment, "can't write {}: {}", path,
+       std::generic_category().message(error));
+}
+
+bool is_same_file(int descriptor, const std::string& path) {
+  struct stat opened{};
+  struct stat named{};
+  return ::fstat(descriptor, &opened) == 0 && ::stat(path.c_str(), &named) == 0 &&
+         opened.st_ino == named.st_ino;
+}
+
+}  // namespace
+
+std::string read_file(const std::string& path, int64_t max_bytes) {
+  const Descriptor file(path, O_RDONLY);
+  if (!file.is_open()) fail(ErrorKind::Argument, "can't read {}: {}", path, last_error());
+  std::string bytes;
+  std::array<char, 1 << 16> buffer;
+  while (true) {
+    const ssize_t count = ::read(file.number(), buffer.data(), buffer.size());
+    if (count == 0) return bytes;
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail(ErrorKind::Argument, "can't read {}: {}", path, last_error());
+    bytes.append(buffer.data(), count);
+    if (std::ssize(bytes) > max_bytes) {
+      fail(ErrorKind::Argument, "{} is larger than the limit of {} bytes", path, max_bytes);
+    }
+  }
+}
+
+std::string read_text_file(const std::string& path, int64_t max_bytes) {
+  return decode_text(read_file(path, max_bytes), path);
+}
+
+void write_file(const std::string& path, std::string_view bytes) {
+  struct stat old{};
+  const bool exists = ::stat(path.c_str(), &old) == 0;
+  if (exists && !S_ISREG(old.st_mode)) {
+    if (!write_all(path, 0, bytes)) fail_to_write(path, errno);
+    return;
+  }
+  std::array<char, PATH_MAX> resolved{};
+  const std::string target = ::realpath(path.c_str(), resolved.data()) ? resolved.data() : path;
+  // Processes in different containers share both folders and process ids.
+  std::random_device random;
+  const std::string draft = fmt::format("{}.{:08x}{:08x}.tmp", target, random(), random());
+  const bool written = write_all(draft, O_CREAT | O_EXCL, bytes);
+  if (written && exists) ::chmod(draft.c_str(), old.st_mode & 0777);
+  if (written && std::rename(draft.c_str(), target.c_str()) == 0) return;
+  const int error = errno;
+  ::unlink(draft.c_str());
+  fail_to_write(path, error);
+}
+
+void make_private_folder(const std::string& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode)) return;
+  const size_t slash = path.find_last_of('/');
+  if (slash != std::string::npos && slash > 0) make_private_folder(path.substr(0, slash));
+  if (::mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) {
+    fail(ErrorKind::Environment, "can't make the folder {}: {}", path, last_error());
+  }
+}
+
+FileLock::FileLock(std::string path) : path_(std::move(path)) {
+  while (true) {
+    Descriptor file(path_, O_RDWR | O_CREAT | O_NOFOLLOW);
+    if (!file.is_open()) return;
+    if (::flock(file.number(), LOCK_EX) != 0) {
+      if (errno == EINTR) continue;
+      return;
+    }
+    // The holder before us removes the file, and then a newcomer may lock a new one.
+    if (is_same_file(file.number(), path_)) {
+      descriptor_ = file.release();
+      return;
+    }
+  }
+}
+
+FileLock::~FileLock() {
+  if (descriptor_ < 0) return;
+  ::unlink(path_.c_str());
+  // Closing alone would leave the lock held by a child that was forked meanwhile.
+  ::flock(descriptor_, LOCK_UN);
+  ::close(descriptor_);
+}
+
+}  // namespace isobit

@@ -1,0 +1,42 @@
+// Reading files as people save them, and writing files that are never seen half done.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace isobit {
+
+// UTF-8 with LF line ends and no byte-order mark, from UTF-8 or UTF-16 with any line ends.
+// Throws ErrorKind::Argument, naming `origin`, if the bytes are not text.
+std::string decode_text(std::string_view bytes, std::string_view origin);
+
+// A file or a pipe. Throws ErrorKind::Argument if it can't be read or holds more than `max_bytes`.
+std::string read_file(const std::string& path, int64_t max_bytes);
+
+// A user's file, through decode_text().
+std::string read_text_file(const std::string& path, int64_t max_bytes);
+
+// Readers see the old file or the new one, whenever the process is killed. A link is followed, and
+// a pipe or a device is written in place. Throws ErrorKind::Argument if the path can't name a file,
+// and ErrorKind::Environment if the disk refuses.
+void write_file(const std::string& path, std::string_view bytes);
+
+// Makes a folder and its parents, for this user alone. Throws ErrorKind::Environment.
+void make_private_folder(const std::string& path);
+
+// Waits until no other thread or process holds the lock named `path`. A holder that dies lets go.
+// Where the file can't be made or locked, nothing is held: locks only save work and lost updates.
+class FileLock {
+ public:
+  explicit FileLock(std::string path);
+  FileLock(const FileLock&) = delete;
+  ~FileLock();
+
+ private:
+  std::string path_;
+  int descriptor_ = -1;
+};
+
+}  // namespace isobit
