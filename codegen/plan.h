@@ -16,6 +16,7 @@ struct Stage {
     // One store that is no scatter, with one or two Dots in its value and no other reduction. Both
     // operands of each are Loads of 16-bit floats. Two Dots have the same extent, and an operand
     // that is the same but for their own variables; their other operands load one tensor.
+    // Each Dot depends on all the store's variables.
     Dot,
   } kind = Map;
   std::vector<language::Store> stores;
@@ -27,7 +28,9 @@ struct Plan {
   //
   // A temporary's store has the let's parameters as its variables, and its condition says where the
   // value is needed: the `if`s and `where`s around all its uses, as far as they depend on those
-  // variables alone. The other elements are never written or read.
+  // variables alone. The other elements are never written or read. As that condition may be
+  // weaker than the text's, a load in a temporary's store or in a Dot stage is `checked` on every
+  // axis that isn't plainly in range, whether or not its index is loaded data.
   language::Program program;
   std::vector<Stage> stages;
 };

@@ -1,0 +1,95 @@
+#include "codegen/plan.h"
+
+#include <algorithm>
+
+#include "codegen/plan/graph.h"
+#include "codegen/plan/passes.h"
+#include "support/error.h"
+
+namespace isobit::codegen {
+namespace {
+
+using language::NodeId;
+using language::Op;
+using language::Program;
+using language::Store;
+using language::Type;
+
+NodeId sum_of_products(Program& program, NodeId dot) {
+  language::Node node = program[dot];
+  for (NodeId& factor : node.operands) {
+    factor = program.add(
+        {.op = Op::Widen, .type = {Type::Float}, .operands = {factor}, .span = node.span});
+  }
+  node.op = Op::Sum;
+  node.operands = {program.boolean(true), program.apply(Op::Mul, node.operands)};
+  return program.add(std::move(node));
+}
+
+void lower_portable_dots(Program& program, MatrixUnit unit) {
+  for (Store& store : program.stores) {
+    store = plan::rewrite(program, store, [&](NodeId, NodeId id) {
+      if (program[id].op != Op::Dot) return id;
+      const DType dtype = program[program[id].operands[0]].type.dtype;
+      const bool portable = unit == MatrixUnit::Portable || dtype == DType::F32;
+      return portable ? sum_of_products(program, id) : id;
+    });
+  }
+}
+
+// Whether it reads no temporary that a waiting store has yet to write. An inout is read by its own
+// store alone, and by the temporaries cut from that, so no other order matters.
+bool is_ready(const Program& program, const Store& store, const std::vector<Store>& waiting) {
+  return std::ranges::none_of(plan::nodes_of(program, store), [&](NodeId id) {
+    return plan::loads_temporary(program, id) &&
+           std::ranges::count(waiting, program[id].value, &Store::tensor) > 0;
+  });
+}
+
+// A Dot goes first, so that as many Map stores as can be are ready together.
+Stage next_stage(const Program& program, const std::vector<Store>& waiting) {
+  Stage maps;
+  for (const Store& store : waiting) {
+    if (!is_ready(program, store, waiting)) continue;
+    if (plan::has_dot(program, store)) return {Stage::Dot, {store}};
+    maps.stores.push_back(store);
+  }
+  ISOBIT_ASSERT(!maps.stores.empty());
+  return maps;
+}
+
+std::vector<Stage> form_stages(const Program& program) {
+  std::vector<Stage> stages;
+  std::vector<Store> waiting = program.stores;
+  while (!waiting.empty()) {
+    for (const Store& store : stages.emplace_back(next_stage(program, waiting)).stores) {
+      std::erase_if(waiting, [&](const Store& other) { return other.tensor == store.tensor; });
+    }
+  }
+  return stages;
+}
+
+std::vector<Store> in_order(const std::vector<Stage>& stages) {
+  std::vector<Store> stores;
+  for (const Stage& stage : stages) {
+    stores.insert(stores.end(), stage.stores.begin(), stage.stores.end());
+  }
+  return stores;
+}
+
+}  // namespace
+
+Plan make_plan(Program program, MatrixUnit unit) {
+  // The cuts are those of a matrix unit on every target: what suits one suits a Sum too.
+  plan::resolve_lets(program);
+  plan::split_stores(program);
+  program.stores = in_order(form_stages(program));
+  plan::restrict_temporaries(program);
+  lower_portable_dots(program, unit);
+  plan::check_moved_loads(program);
+  std::vector<Stage> stages = form_stages(program);
+  program.stores = in_order(stages);
+  return {std::move(program), std::move(stages)};
+}
+
+}  // namespace isobit::codegen

@@ -1,0 +1,59 @@
+// What the planner's passes ask of a store's expression graph, and how they edit it.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "language/ir.h"
+
+namespace isobit::codegen::plan {
+
+using language::NodeId;
+using language::Op;
+using language::Program;
+using language::Store;
+using language::TensorId;
+using language::VarId;
+
+// Every node that the store's condition, indices and value reach, ascending.
+std::vector<NodeId> nodes_of(const Program& program, const Store& store);
+std::vector<NodeId> nodes_of(const Program& program, NodeId root);
+
+bool has_dot(const Program& program, const Store& store);
+bool is_scatter(const Program& program, const Store& store);
+bool loads_temporary(const Program& program, NodeId id);
+
+// Rebuilds the store's graph from the leaves up. `edit` gets each old node's id and the id of its
+// rebuilt copy, and returns the node to use in its place.
+using Edit = std::function<NodeId(NodeId old, NodeId rebuilt)>;
+[[nodiscard]] Store rewrite(Program& program, Store store, const Edit& edit);
+
+// How many points the variables' extents span, with every dyn size taken as large.
+double volume(const Program& program, std::span<const VarId> variables);
+
+// How a store would run a reduction or a let that is left inline.
+struct Site {
+  // A node that depends on the store's leading variables alone runs once for each of their values.
+  double evaluations = 0;
+  bool in_reduction = false;
+  bool is_dot_operand = false;
+};
+
+// The store's reductions and Let nodes, each before those inside it.
+using Sites = std::map<NodeId, Site, std::greater<>>;
+Sites find_sites(const Program& program, const Store& store);
+
+// Appends a Temporary tensor over the variables' extents, and an unconditional store of `value`.
+TensorId add_temporary(Program& program, const std::string& name,
+                       const std::vector<VarId>& variables, NodeId value);
+
+// The temporary's element at `indices`, as a value of the same type as `original`.
+NodeId read_temporary(Program& program, TensorId tensor, std::vector<NodeId> indices,
+                      NodeId original);
+
+std::vector<NodeId> variable_nodes(Program& program, std::span<const VarId> variables);
+
+}  // namespace isobit::codegen::plan

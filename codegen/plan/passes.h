@@ -1,0 +1,22 @@
+// The passes of make_plan(), in the order in which they run. Each keeps the outputs' bits.
+#pragma once
+
+#include "language/ir.h"
+
+namespace isobit::codegen::plan {
+
+// Inlines each let, or stores it if a Dot needs that or its reductions would be recomputed.
+void resolve_lets(language::Program& program);
+
+// Moves unnamed values into temporaries, until each store fits a Stage and recomputes no reduction.
+void split_stores(language::Program& program);
+
+// Limits each temporary's store to the elements that are read. The stores must be in running order.
+void restrict_temporaries(language::Program& program);
+
+// The checker proved each access only under the conditions around it, and a temporary or a Dot
+// stage may run where they don't hold. This marks those of their indices as `checked` that aren't
+// plainly in range.
+void check_moved_loads(language::Program& program);
+
+}  // namespace isobit::codegen::plan

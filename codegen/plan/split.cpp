@@ -1,0 +1,183 @@
+#include <algorithm>
+#include <optional>
+#include <unordered_map>
+
+#include "codegen/plan/graph.h"
+#include "codegen/plan/passes.h"
+
+namespace isobit::codegen::plan {
+namespace {
+
+// A value to move out of a store, and the variables that index its temporary.
+struct Cut {
+  NodeId value = 0;
+  std::vector<VarId> variables;
+};
+
+VarId variable_of(const Program& program, NodeId reduction) {
+  return static_cast<VarId>(program[reduction].value);
+}
+
+NodeId rename(Program& program, NodeId root, std::span<const VarId> from,
+              std::span<const VarId> to) {
+  std::unordered_map<VarId, NodeId> values;
+  for (size_t i = 0; i < from.size(); ++i) {
+    if (from[i] != to[i]) values[from[i]] = program.variable(to[i]);
+  }
+  return substitute(program, root, values);
+}
+
+bool same_extents(const Program& program, std::span<const VarId> left,
+                  std::span<const VarId> right) {
+  return std::ranges::equal(left, right, [&](VarId a, VarId b) {
+    return program.variables[a].extent == program.variables[b].extent;
+  });
+}
+
+// Whether one pass over a shared operand serves both Dots. See Stage::Dot.
+bool can_pair(Program& program, NodeId first, NodeId second) {
+  const std::vector<VarId> from{variable_of(program, first)};
+  const std::vector<VarId> to{variable_of(program, second)};
+  if (!same_extents(program, from, to)) return false;
+  const std::vector<NodeId> left = program[first].operands;
+  const std::vector<NodeId> right = program[second].operands;
+  for (const int i : {0, 1}) {
+    const NodeId shared = rename(program, left[i], from, to);
+    for (const int j : {0, 1}) {
+      if (shared == right[j] && program[left[1 - i]].value == program[right[1 - j]].value) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+// Finds the next value that has to leave one store.
+class CutFinder {
+ public:
+  CutFinder(Program& program, const Store& store)
+      : program_(program), store_(store), sites_(find_sites(program, store)) {
+    for (const auto& [id, site] : sites_) {
+      if (program[id].op == Op::Dot) dots_.push_back(id);
+    }
+  }
+
+  std::optional<Cut> find() {
+    for (const NodeId dot : dots_) {
+      if (is_misplaced(dot)) return cut_at(narrowed(dot));
+      for (const NodeId operand : program_[dot].operands) {
+        if (program_[operand].op != Op::Load) return cut_at(operand, variable_of(program_, dot));
+      }
+    }
+    if (const auto dot = unpaired_dot()) return cut_at(narrowed(*dot));
+    for (const auto& [id, site] : sites_) {
+      if (program_[id].op == Op::Dot) continue;
+      Cut cut = cut_at(id);
+      if (!dots_.empty() || site.evaluations > volume(program_, cut.variables)) return cut;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  bool contains(NodeId root, NodeId id) const {
+    return std::ranges::binary_search(nodes_of(program_, root), id);
+  }
+
+  bool is_misplaced(NodeId dot) const {
+    return sites_.at(dot).in_reduction || is_scatter(program_, store_) ||
+           contains(store_.condition, dot) ||
+           program_.free_variables(dot).size() < store_.variables.size();
+  }
+
+  // A Dot other than those that stay: a pair if there is one, or else the first.
+  std::optional<NodeId> unpaired_dot() {
+    std::vector<NodeId> rest = dots_;
+    for (const NodeId first : dots_) {
+      for (const NodeId second : dots_) {
+        if (rest.size() < dots_.size() || first <= second) continue;
+        if (!can_pair(program_, first, second)) continue;
+        std::erase(rest, first);
+        std::erase(rest, second);
+      }
+    }
+    if (rest.empty() || dots_.size() == 1) return std::nullopt;
+    return rest.back();
+  }
+
+  // The nearest cast around the Dot that has no more elements, for it is cheaper to store.
+  NodeId narrowed(NodeId dot) const {
+    for (const NodeId id : nodes_of(program_, store_)) {
+      if (program_[id].op == Op::Narrow && id != store_.value &&
+          program_.free_variables(id) == program_.free_variables(dot) && contains(id, dot)) {
+        return id;
+      }
+    }
+    return dot;
+  }
+
+  // The axes go from the outermost variable in. A Dot's operand always has that Dot's as an axis.
+  Cut cut_at(NodeId value, std::optional<VarId> dot_variable = std::nullopt) const {
+    std::vector<VarId> variables = store_.variables;
+    for (const auto& [id, site] : sites_) {
+      const VarId variable = variable_of(program_, id);
+      if (std::ranges::count(variables, variable) == 0) variables.push_back(variable);
+    }
+    std::erase_if(variables, [&](VarId variable) {
+      return variable != dot_variable && !program_.depends_on(value, variable);
+    });
+    return {value, std::move(variables)};
+  }
+
+  Program& program_;
+  const Store& store_;
+  Sites sites_;
+  std::vector<NodeId> dots_;
+};
+
+// Gives cuts their temporaries. Cuts that differ only in their variables' names share one.
+class Temporaries {
+ public:
+  explicit Temporaries(Program& program) : program_(program) {}
+
+  NodeId read(const Cut& cut) {
+    return read_temporary(program_, tensor_for(cut), variable_nodes(program_, cut.variables),
+                          cut.value);
+  }
+
+ private:
+  TensorId tensor_for(const Cut& cut) {
+    for (const auto& [earlier, tensor] : made_) {
+      if (same_extents(program_, earlier.variables, cut.variables) &&
+          rename(program_, earlier.value, earlier.variables, cut.variables) == cut.value) {
+        return tensor;
+      }
+    }
+    std::vector<VarId> fresh;
+    for (const VarId variable : cut.variables) {
+      fresh.push_back(static_cast<VarId>(program_.variables.size()));
+      program_.variables.push_back(program_.variables[variable]);
+    }
+    const NodeId value = rename(program_, cut.value, cut.variables, fresh);
+    return made_.emplace_back(cut, add_temporary(program_, "value", fresh, value)).second;
+  }
+
+  Program& program_;
+  std::vector<std::pair<Cut, TensorId>> made_;
+};
+
+}  // namespace
+
+void split_stores(Program& program) {
+  Temporaries temporaries(program);
+  // Each cut appends a store, which gets its own turn.
+  for (size_t i = 0; i < program.stores.size(); ++i) {
+    while (const std::optional<Cut> cut = CutFinder(program, program.stores[i]).find()) {
+      const NodeId stored = temporaries.read(*cut);
+      program.stores[i] = rewrite(program, program.stores[i], [&](NodeId old, NodeId rebuilt) {
+        return old == cut->value ? stored : rebuilt;
+      });
+    }
+  }
+}
+
+}  // namespace isobit::codegen::plan
