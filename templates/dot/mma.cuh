@@ -1,0 +1,204 @@
+// The main loop for few rows, for any layout and for every GPU from sm_80: cp.async and mma.sync.
+//
+// Weights take the matrix unit's 16-wide side and rows its 8-wide side, so one row wastes little.
+// A block has one tile. Each wave owns kSlices slices of 16 weight lines, and all the tile's rows.
+// With two dots, a slice is eight lines of each, so that a thread holds both sums of an element.
+
+constexpr int kSliceColumns = 16 / kDots;
+constexpr int kLines = kColumns * kDots;
+constexpr int kOctets = ceil_div(kRows, 8);
+constexpr int kPieces = kDepth / kPieceElements;  // Of one line, in one step along k.
+constexpr int kLinesPerPass = kThreads / kPieces;
+static_assert(kColumns == kThreads / kWave * kSlices * kSliceColumns);
+static_assert(kThreads % kPieces == 0 && kLines % kLinesPerPass == 0 && kPieces % 8 == 0);
+
+struct Shared {
+  Piece weights[kBuffers][kLines][kPieces];
+  Piece inputs[kBuffers][kRows][kPieces];
+  Tile tile;
+  int members[kRows];
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+// The same piece of eight neighbouring lines falls in eight different groups of banks.
+DEVICE int swizzle(int line, int piece) { return piece ^ (line & 7); }
+
+// Brings kCount lines of an operand to shared memory. Each thread has one piece of several lines.
+template <int kCount, bool kAligned>
+class Loader {
+ public:
+  // `locate` gives a line's first element, or null for a line of zeros.
+  template <typename Locate>
+  DEVICE Loader(int count, i64 step, int depth, Locate locate)
+      : count_(count), depth_(depth), step_(step) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      starts_[pass] = locate(minimum(line(pass), count - 1));
+    }
+  }
+
+  DEVICE void load(Piece (*to)[kPieces], int step) const {
+    const int piece = u32(thread_index()) % kPieces;
+    const int k = step * kDepth + piece * kPieceElements;
+    const int elements = kWholeSteps ? kPieceElements
+                                     : maximum(0, minimum(depth_ - k, kPieceElements));
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (line(pass) >= count_) break;
+      Piece* place = &to[line(pass)][swizzle(line(pass), piece)];
+      const int wanted = starts_[pass] ? elements : 0;
+      if constexpr (kAligned) {
+        copy_async(place, advance(starts_[pass], k), wanted * 2);
+      } else {
+        *place = read_piece(advance(starts_[pass], k * step_), step_, wanted);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPasses = ceil_div(kCount, kLinesPerPass);
+
+  DEVICE static int line(int pass) {
+    const int first = kLinesPerPass == 1 ? 0 : u32(thread_index()) % kThreads / kPieces;
+    return first + pass * kLinesPerPass;
+  }
+
+  const u16* starts_[kPasses];
+  int count_;
+  int depth_;
+  i64 step_;
+};
+
+using Sums = float[kSlices][kOctets][4];
+
+// One step along k, 32 elements at a time, in ascending order.
+DEVICE void multiply(const Shared& shared, int buffer, int rows, Sums& sums) {
+  const int lane = lane_index();
+  const int first_line = u32(thread_index()) / kWave * kSlices * 16 + lane % 16;
+#pragma unroll
+  for (int piece = 0; piece < kPieces; piece += 4) {
+    u32 weights[kSlices][2][4];
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const int line = first_line + slice * 16;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        load_matrices(weights[slice][half],
+                      &shared.weights[buffer][line][swizzle(line, piece + 2 * half + lane / 16)]);
+      }
+    }
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+      if (octet > 0 && octet % 2 == 0 && octet * 8 >= rows) break;
+      const int row = (octet * 8 + lane % 8) % kRows;
+      u32 inputs[4];
+      load_matrices(inputs, &shared.inputs[buffer][row][swizzle(row, piece + lane / 8)]);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (int slice = 0; slice < kSlices; ++slice) {
+          multiply_16x8x16<kFormat>(sums[slice][octet], weights[slice][half], inputs[2 * half],
+                                    inputs[2 * half + 1]);
+        }
+      }
+    }
+  }
+}
+
+// Lane 4l + r holds the lines l and l + 8 of each slice, for the rows 2r and 2r + 1 of each octet.
+DEVICE int own_row(int octet, int odd) { return octet * 8 + lane_index() % 4 * 2 + odd; }
+
+DEVICE void finish_row(const Stage& stage, const Tile& tile, const Stage::Row& row,
+                       const Sums& sums, int octet, int odd) {
+  Output* output = stage.output(row.index);
+  const int first = tile.column + u32(thread_index()) / kWave * kSlices * kSliceColumns;
+#pragma unroll
+  for (int slice = 0; slice < kSlices; ++slice) {
+#pragma unroll
+    for (int half = 0; half < 2 / kDots; ++half) {
+      const int column = first + slice * kSliceColumns + half * 8 + lane_index() / 4;
+      if (column >= stage.columns()) continue;
+      const float* own = sums[slice][octet];
+      output[column * stage.output_step()] =
+          narrow(stage.finish(row, column, own[2 * half + odd], own[2 + odd]));
+    }
+  }
+}
+
+DEVICE void run(const Stage& stage) {
+  Shared& shared = shared_memory<Shared>();
+  if constexpr (!kEarly) {
+    wait_for_predecessor();
+    release_successor();
+  }
+  if (thread_index() < kWave) {
+    const Tile found = find_own_tile(stage, shared.members);
+    if (thread_index() == 0) shared.tile = found;
+  }
+  block_barrier();
+  const Tile tile = shared.tile;
+  if (tile.rows < 0) {
+    // If no block waited, this step could end before its predecessor.
+    if (kEarly && block_index() == 0) wait_for_predecessor();
+    return;
+  }
+
+  const int steps = ceil_div(stage.depth(), kDepth);
+  const Loader<kLines, kWeightsAligned> weights(
+      kLines, stage.weight_step(), stage.depth(), [&](int line) {
+        const int column = tile.column + line / 16 * kSliceColumns + line % kSliceColumns;
+        return stage.weights(line % 16 / kSliceColumns, tile.group,
+                             minimum(column, stage.columns() - 1));
+      });
+  // Early, the first weights stream in while the step that makes the inputs is still running.
+  if constexpr (kEarly) {
+#pragma unroll 1
+    for (int step = 0; step < minimum(kAhead, steps); ++step) {
+      weights.load(shared.weights[step], step);
+    }
+  }
+  const Loader<kRows, kInputsAligned> inputs(
+      tile.rows, stage.input_step(), stage.depth(),
+      [&](int row) { return stage.input(shared.members[row]); });
+  // The first octet's values load now, to keep their latency out of a short epilogue.
+  const auto row_values = [&](int octet, int odd) {
+    return stage.row(shared.members[minimum(own_row(octet, odd), tile.rows - 1)]);
+  };
+  const Stage::Row first_rows[2] = {row_values(0, 0), row_values(0, 1)};
+  if constexpr (kEarly) {
+    wait_for_predecessor();
+    release_successor();
+  }
+#pragma unroll 1
+  for (int step = 0; step < kAhead; ++step) {
+    if (step < steps) {
+      if constexpr (!kEarly) weights.load(shared.weights[step], step);
+      inputs.load(shared.inputs[step], step);
+    }
+    commit_copies();
+  }
+
+  Sums sums = {};
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    wait_for_copies<kAhead - 1>();
+    block_barrier();
+    const int next = step + kAhead;
+    if (next < steps) {
+      weights.load(shared.weights[u32(next) % kBuffers], next);
+      inputs.load(shared.inputs[u32(next) % kBuffers], next);
+    }
+    commit_copies();
+    multiply(shared, u32(step) % kBuffers, tile.rows, sums);
+  }
+
+#pragma unroll
+  for (int octet = 0; octet < kOctets; ++octet) {
+#pragma unroll
+    for (int odd = 0; odd < minimum(kRows, 2); ++odd) {
+      if (own_row(octet, odd) >= tile.rows) continue;
+      finish_row(stage, tile, octet == 0 ? first_rows[odd] : row_values(octet, odd), sums, octet,
+                 odd);
+    }
+  }
+}
