@@ -1,0 +1,215 @@
+#include "codegen/dot/gemm.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace isobit::codegen::dot {
+namespace {
+
+using language::Node;
+using language::Op;
+using language::Program;
+
+// The step of an index along a variable, and its start if nothing else varies it.
+struct Line {
+  int64_t step = 0;
+  std::optional<int64_t> start;
+};
+
+std::optional<Line> as_line(const Program& program, NodeId index, VarId variable) {
+  if (!program.depends_on(index, variable)) return Line{0, program.constant(index)};
+  const Node& node = program[index];
+  if (node.op == Op::Var) return Line{1, 0};
+  if (node.op != Op::Add && node.op != Op::Sub && node.op != Op::Mul) return std::nullopt;
+  auto a = as_line(program, node.operands[0], variable);
+  auto b = as_line(program, node.operands[1], variable);
+  if (!a || !b) return std::nullopt;
+  const auto combine = [&](int64_t x, int64_t y) {
+    const uint64_t left = x;
+    const uint64_t right = y;
+    if (node.op == Op::Mul) return static_cast<int64_t>(left * right);
+    return static_cast<int64_t>(node.op == Op::Add ? left + right : left - right);
+  };
+  Line line;
+  if (a->start && b->start) line.start = combine(*a->start, *b->start);
+  if (node.op == Op::Mul) {
+    if (a->step == 0) std::swap(a, b);
+    if (b->step != 0 || !b->start) return std::nullopt;
+    line.step = combine(a->step, *b->start);
+  } else {
+    line.step = combine(a->step, b->step);
+  }
+  return line;
+}
+
+Operand read_operand(const Problem& problem, NodeId dot, int side) {
+  const Program& program = problem.plan.program;
+  Operand operand{.load = program[dot].operands[side], .k = static_cast<VarId>(program[dot].value)};
+  const Node& load = program[operand.load];
+  operand.tensor = static_cast<TensorId>(load.value);
+  const auto uses_k = [&](NodeId index) { return program.depends_on(index, operand.k); };
+  const auto index = std::ranges::find_if(load.operands, uses_k);
+  const auto line = std::ranges::count_if(load.operands, uses_k) == 1
+                        ? as_line(program, *index, operand.k)
+                        : std::nullopt;
+  const auto loads = [&](NodeId id) { return program[id].op == Op::Load; };
+  if (!line || std::ranges::any_of(language::reachable(program, {&*index, 1}), loads)) {
+    const std::string& name = program.variables[operand.k].name;
+    fail_at(*program.source, program[dot].span,
+            fmt::format("on a matrix unit, '{}' must step evenly along one axis of '{}'", name,
+                        program.tensors[operand.tensor].name),
+            fmt::format("index one axis by '{}' plus a size, or write this dot as a sum", name));
+  }
+  operand.k_axis = static_cast<int>(index - load.operands.begin());
+  operand.k_step = line->step;
+  const Layout layout = problem.layouts[operand.tensor];
+  operand.aligned = index + 1 == load.operands.end() && layout.unit_stride &&
+                    layout.alignment == 16 && line->step == 1 && line->start.value_or(1) % 8 == 0;
+  return operand;
+}
+
+// Whether two operands are one expression, but for the names of their dots' variables.
+bool same_elements(const Program& program, const Operand& a, const Operand& b) {
+  if (a.tensor != b.tensor || a.k_axis != b.k_axis) return false;
+  Program copy = program;
+  return language::substitute(copy, b.load, {{b.k, copy.variable(a.k)}}) == a.load;
+}
+
+void list_conjuncts(const Program& program, NodeId condition, std::vector<NodeId>& conjuncts) {
+  if (program[condition].op == Op::And) {
+    for (const NodeId part : program[condition].operands) list_conjuncts(program, part, conjuncts);
+  } else if (program.constant(condition) != 1) {
+    conjuncts.push_back(condition);
+  }
+}
+
+}  // namespace
+
+std::optional<Progression> as_progression(const Program& program, NodeId index, VarId variable) {
+  const auto line = as_line(program, index, variable);
+  if (!line || !line->start) return std::nullopt;
+  return Progression{*line->start, line->step};
+}
+
+Gemm::Gemm(const Problem& problem, int stage)
+    : problem(problem),
+      program(problem.plan.program),
+      store(problem.plan.stages[stage].stores.front()),
+      stage(stage) {
+  for (const NodeId id : language::reachable(program, {&store.value, 1})) {
+    if (program[id].op == Op::Dot) dots.push_back(id);
+  }
+  if (std::none_of(store.variables.rbegin(), store.variables.rend(),
+                   [&](VarId candidate) { return try_column(candidate); })) {
+    fail_at(*program.source, program[dots[0]].span,
+            "on a matrix unit, a dot needs an index that only one operand uses, alone on its axis",
+            "give it the form dot(k: a[m, k], b[n, k]), or write it as a sum of products");
+  }
+  columns = *program.variables[column].extent;
+  depth = *program.variables[input.k].extent;
+  dtype = program.tensors[input.tensor].dtype;
+  find_groups();
+  list_conjuncts(program, store.condition, row_conditions);
+  std::erase_if(row_conditions, [&](NodeId part) { return program.depends_on(part, column); });
+}
+
+bool Gemm::try_column(VarId candidate) {
+  column = candidate;
+  row_variables = store.variables;
+  std::erase(row_variables, column);
+  const auto uses_row = [&](NodeId index) {
+    return std::ranges::any_of(row_variables,
+                               [&](VarId v) { return program.depends_on(index, v); });
+  };
+  weights.clear();
+  for (const NodeId dot : dots) {
+    Operand rows = read_operand(problem, dot, 0);
+    Operand lines = read_operand(problem, dot, 1);
+    if (program.depends_on(rows.load, column)) std::swap(rows, lines);
+    if (program.depends_on(rows.load, column)) return false;
+
+    const std::vector<NodeId>& indices = program[lines.load].operands;
+    std::vector<int> axes;
+    for (int axis = 0; axis < std::ssize(indices); ++axis) {
+      if (!uses_row(indices[axis])) continue;
+      if (axis == lines.k_axis || program.depends_on(indices[axis], column)) return false;
+      axes.push_back(axis);
+    }
+    if (weights.empty()) {
+      input = rows;
+      group_axes = axes;
+    } else {
+      const Operand& first = weights[0];
+      const auto differs = [&](int axis) {
+        return indices[axis] != program[first.load].operands[axis];
+      };
+      if (!same_elements(program, input, rows) || lines.tensor != first.tensor ||
+          lines.k_axis != first.k_axis || lines.k_step != first.k_step || axes != group_axes ||
+          std::ranges::any_of(axes, differs)) {
+        return false;
+      }
+    }
+    weights.push_back(lines);
+  }
+  return true;
+}
+
+void Gemm::find_groups() {
+  const language::Tensor& tensor = program.tensors[weights[0].tensor];
+  for (const int axis : group_axes) {
+    const int64_t size = program.constant(tensor.shape[axis]).value_or(kMaxGroups + 1);
+    if (size > kMaxGroups || size * groups > kMaxGroups) {
+      fail_at(*program.source, program[dots[0]].span,
+              fmt::format("on a matrix unit, the rows of a dot may choose among {} slices of '{}' "
+                          "at most, and their number can't be dyn",
+                          kMaxGroups, tensor.name),
+              "give that axis a smaller, static size, or write this dot as a sum of products");
+    }
+    groups *= static_cast<int>(size);
+  }
+}
+
+bool Gemm::output_is_aligned() const {
+  const Layout layout = problem.layouts[store.tensor];
+  return size_of(program.tensors[store.tensor].dtype) == 2 && column == store.variables.back() &&
+         layout.unit_stride && layout.alignment == 16 &&
+         program.constant(columns).value_or(1) % 8 == 0;
+}
+
+bool Gemm::may_start_early() const {
+  if (stage == 0 || problem.plan.stages[stage - 1].kind != Stage::Dot) return false;
+
+  // The step before must be launched whenever this one is.
+  const Gemm before(problem, stage - 1);
+  Program copy = program;
+  if (before.rows(copy) != rows(copy) || program.constant(before.columns).value_or(0) == 0) {
+    return false;
+  }
+  // It may have written the input, and nothing else that this stage reads.
+  const std::vector<NodeId> roots{store.value, store.condition};
+  return std::ranges::none_of(language::reachable(program, roots), [&](NodeId id) {
+    const Node& node = program[id];
+    if (node.op != Op::Load || node.value != before.store.tensor) return false;
+    const auto is_input = [&](NodeId dot) {
+      return std::ranges::count(program[dot].operands, id) == 1;
+    };
+    return node.value == weights[0].tensor || std::ranges::none_of(dots, is_input);
+  });
+}
+
+int64_t Gemm::rows(std::span<const int64_t> dyn) const {
+  int64_t count = 1;
+  for (const VarId v : row_variables) count *= program.evaluate(*program.variables[v].extent, dyn);
+  return count;
+}
+
+NodeId Gemm::rows(Program& copy) const {
+  NodeId count = copy.integer(1);
+  for (const VarId v : row_variables) {
+    count = copy.apply(Op::Mul, {count, *program.variables[v].extent});
+  }
+  return count;
+}
+
+}  // namespace isobit::codegen::dot

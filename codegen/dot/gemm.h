@@ -1,0 +1,82 @@
+// Reads a Dot stage as a grouped matrix product:
+//
+//   output[row, column] = finish(sum over k of input[row, k] * weights[group(row), column, k])
+//
+// One of the store's variables is the column, and the others together are the row.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "codegen/codegen.h"
+
+namespace isobit::codegen::dot {
+
+using language::NodeId;
+using language::TensorId;
+using language::VarId;
+
+// An index that is `step` times a variable, plus `start`.
+struct Progression {
+  int64_t start = 0;
+  int64_t step = 0;
+};
+
+struct Operand {
+  NodeId load = 0;
+  TensorId tensor = 0;
+  VarId k = 0;
+  int k_axis = 0;
+  int64_t k_step = 1;
+  bool aligned = false;  // Elements along k are neighbours, from a multiple of 16 bytes.
+};
+
+// The most groups that the sort keeps counts for.
+inline constexpr int kMaxGroups = 4095;
+
+struct Gemm {
+  // Throws a compile error with the remedy if the stage has no such form. It refers to `problem`.
+  Gemm(const Problem& problem, int stage);
+
+  const Problem& problem;
+  const language::Program& program;
+  const language::Store& store;
+  int stage;
+
+  std::vector<VarId> row_variables;
+  VarId column = 0;
+  NodeId columns = 0;  // An extent.
+  NodeId depth = 0;    // An extent.
+  DType dtype = DType::BF16;
+
+  std::vector<NodeId> dots;
+  Operand input;
+  std::vector<Operand> weights;  // One for each dot.
+
+  std::vector<int> group_axes;         // The weights' axes that depend on the row.
+  int groups = 1;                      // The product of their sizes.
+  std::vector<NodeId> row_conditions;  // Rows where one of these fails are left out.
+
+  int dot_count() const { return static_cast<int>(dots.size()); }
+  bool is_dense() const { return group_axes.empty() && row_conditions.empty(); }
+  // Rows whose group is out of range multiply by zeros, in a bucket after the last group's.
+  int buckets() const { return group_axes.empty() ? 1 : groups + 1; }
+  // Whether eight neighbouring columns of the output are an aligned piece of 16 bytes.
+  bool output_is_aligned() const;
+  // Whether a step may plan its tiles and read weights while its predecessor still runs.
+  bool may_start_early() const;
+
+  int64_t rows(std::span<const int64_t> dyn) const;
+  // Adds the extent of the rows to a copy of the program.
+  NodeId rows(language::Program& copy) const;
+
+ private:
+  bool try_column(VarId candidate);
+  void find_groups();
+};
+
+// `index` as a progression of `variable` with a constant start, if it is one.
+std::optional<Progression> as_progression(const language::Program& program, NodeId index,
+                                          VarId variable);
+
+}  // namespace isobit::codegen::dot

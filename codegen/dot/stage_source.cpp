@@ -1,0 +1,238 @@
+#include "codegen/dot/stage_source.h"
+
+#include <algorithm>
+#include <set>
+
+#include "support/arithmetic.h"
+#include "support/error.h"
+
+namespace isobit::codegen::dot {
+namespace {
+
+using language::Node;
+using language::Op;
+using language::Program;
+using language::Type;
+
+// The store's value before its last rounding, which templates do on two values at once.
+NodeId unrounded(const Gemm& gemm) {
+  const Node& root = gemm.program[gemm.store.value];
+  return root.op == Op::Narrow ? root.operands[0] : gemm.store.value;
+}
+
+// The largest parts of the epilogue that don't depend on the column.
+std::vector<NodeId> row_values(const Gemm& gemm) {
+  const Program& program = gemm.program;
+  const auto varies = [&](NodeId id) {
+    const auto is_dot = [&](NodeId part) { return program[part].op == Op::Dot; };
+    return program.depends_on(id, gemm.column) ||
+           std::ranges::any_of(language::reachable(program, {&id, 1}), is_dot);
+  };
+  std::vector<NodeId> values;
+  std::set<NodeId> seen;
+  for (std::vector<NodeId> pending{unrounded(gemm)}; !pending.empty();) {
+    const NodeId id = pending.back();
+    pending.pop_back();
+    const Node& node = program[id];
+    if (node.op == Op::Dot || !seen.insert(id).second) continue;
+    if (varies(id)) {
+      pending.insert(pending.end(), node.operands.begin(), node.operands.end());
+    } else if (!program.free_variables(id).empty()) {
+      values.push_back(id);
+    }
+  }
+  return values;
+}
+
+int bytes_of(Type type) {
+  if (type.kind == Type::Element) return size_of(type.dtype);
+  if (type.kind == Type::Bool) return 1;
+  return type.kind == Type::Int ? 8 : 4;
+}
+
+}  // namespace
+
+int row_bytes(const Gemm& gemm) {
+  int64_t bytes = 4;
+  int alignment = 4;
+  for (const NodeId value : row_values(gemm)) {
+    const int size = bytes_of(gemm.program[value].type);
+    bytes = round_up(bytes, size) + size;
+    alignment = std::max(alignment, size);
+  }
+  return static_cast<int>(round_up(bytes, alignment));
+}
+
+Body StageSource::row_body(std::string_view row) {
+  Body result = body();
+  std::string rest = fmt::format("u32({})", row);
+  for (int i = static_cast<int>(gemm_.row_variables.size()) - 1; i >= 0; --i) {
+    const VarId variable = gemm_.row_variables[i];
+    if (i == 0) {
+      result.line(fmt::format("const i64 r0 = {};", rest));
+    } else {
+      const std::string extent = result.value(*gemm_.program.variables[variable].extent);
+      result.line(fmt::format("const i64 r{} = {} % u32({});", i, rest, extent));
+      rest += fmt::format(" / u32({})", extent);
+    }
+    result.define_variable(variable, fmt::format("r{}", i));
+  }
+  return result;
+}
+
+void StageSource::add_method(std::string_view declaration, std::string_view result) {
+  members_ += body().method(declaration, result);
+}
+
+void StageSource::add_extent(std::string_view name, NodeId extent) {
+  Body size = body();
+  const std::string value = size.value(extent);
+  members_ += size.method(fmt::format("int {}()", name), value);
+}
+
+void StageSource::add_scratch(std::string_view name, TensorId tensor) {
+  add_method(fmt::format("i32* {}()", name), arguments_.pointer(tensor, DType::I32));
+}
+
+void StageSource::add_groups() {
+  const Program& program = gemm_.program;
+  Body rows = body();
+  std::string count = "1";
+  for (const VarId v : gemm_.row_variables)
+    count += " * " + rows.value(*program.variables[v].extent);
+  members_ += rows.method("int rows()", count);
+
+  Body group = row_body("row");
+  group.line("int group = 0;");
+  group.line("bool exists = true;");
+  const Operand& weights = gemm_.weights[0];
+  for (const int axis : gemm_.group_axes) {
+    const std::string index = group.value(program[weights.load].operands[axis]);
+    const int64_t size = *program.constant(program.tensors[weights.tensor].shape[axis]);
+    group.line(fmt::format("exists &= within({}, {});", index, size));
+    group.line(
+        fmt::format("group = exists ? group * {} + int({}) : {};", size, index, gemm_.groups));
+  }
+  for (const NodeId condition : gemm_.row_conditions) {
+    group.line(fmt::format("if (!{}) group = -1;", group.value(condition)));
+  }
+  members_ += group.method("int group(int row)", "group");
+}
+
+void StageSource::add_product() {
+  add_extent("columns", gemm_.columns);
+  add_extent("depth", gemm_.depth);
+  add_operands();
+  add_output();
+  add_epilogue();
+}
+
+std::string StageSource::first_element(Body& body, const Operand& operand,
+                                       std::map<int, std::string> given) {
+  const Program& program = gemm_.program;
+  const std::vector<NodeId>& indices = program[operand.load].operands;
+  body.define_variable(operand.k, "i64(0)");
+  const std::string first = given[operand.k_axis] = body.value(indices[operand.k_axis]);
+  auto [pointer, test] = body.address(operand.tensor, indices, given);
+  // The checker's proof may rest on an `if` around the dot, and a tile computes both its sides.
+  const std::string size = body.value(program.tensors[operand.tensor].shape[operand.k_axis]);
+  return fmt::format(
+      "{}{}within({}, {}) && within({} + (depth() - 1) * i64({}), {})\n"
+      "        ? {} : nullptr",
+      test, test.empty() ? "" : " && ", first, size, first, operand.k_step, size, pointer);
+}
+
+void StageSource::add_operands() {
+  const auto add_step = [&](std::string_view name, const Operand& operand) {
+    add_method(
+        fmt::format("i64 {}_step()", name),
+        fmt::format("{} * {}", arguments_.stride(operand.tensor, operand.k_axis), operand.k_step));
+  };
+  add_step("input", gemm_.input);
+  add_step("weight", gemm_.weights[0]);
+
+  Body input = row_body("row");
+  const std::string start = first_element(input, gemm_.input);
+  members_ += input.method("const u16* input(int row)", start);
+
+  std::map<int, std::string> group_indices;
+  int64_t inner = gemm_.groups;
+  for (const int axis : gemm_.group_axes) {
+    const NodeId extent = gemm_.program.tensors[gemm_.weights[0].tensor].shape[axis];
+    const int64_t size = std::max<int64_t>(*gemm_.program.constant(extent), 1);
+    inner = std::max<int64_t>(inner / size, 1);
+    group_indices[axis] = fmt::format("i64(u32(group) / {} % {})", inner, size);
+  }
+  Body weights = body();
+  weights.define_variable(gemm_.column, "i64(column)");
+  weights.line(fmt::format("if (group >= {}) return nullptr;", gemm_.groups));
+  const std::string first = first_element(weights, gemm_.weights.front(), group_indices);
+  if (gemm_.dot_count() == 2) weights.line(fmt::format("if (dot == 0) return {};", first));
+  const std::string last = first_element(weights, gemm_.weights.back(), group_indices);
+  members_ += weights.method("const u16* weights(int dot, int group, int column)", last);
+}
+
+void StageSource::add_output() {
+  const language::Store& store = gemm_.store;
+  const auto axis = std::ranges::find(store.variables, gemm_.column) - store.variables.begin();
+  add_method("i64 output_step()", arguments_.stride(store.tensor, static_cast<int>(axis)));
+
+  const auto columns = gemm_.program.constant(gemm_.columns);
+  const language::Tensor& tensor = gemm_.program.tensors[store.tensor];
+  if (tensor.role == Role::Temporary && gemm_.column == store.variables.back() && columns) {
+    add_method("Output* output(int row)",
+               fmt::format("{} + u32(row) * u64({})",
+                           arguments_.pointer(store.tensor, tensor.dtype), *columns));
+    return;
+  }
+  Body output = row_body("row");
+  output.define_variable(gemm_.column, "i64(0)");
+  const std::string start = output.address(store.tensor, store.indices).pointer;
+  members_ += output.method("Output* output(int row)", start);
+}
+
+void StageSource::add_epilogue() {
+  const Program& program = gemm_.program;
+  const NodeId result = unrounded(gemm_);
+  const DType dtype = program.tensors[gemm_.store.tensor].dtype;
+  const bool rounds = result != gemm_.store.value;
+  const bool in_pairs = rounds && (dtype == DType::F16 || dtype == DType::BF16);
+  preamble_ = fmt::format(
+      "using Output = {};\nusing Result = {};\n"
+      "DEVICE Output narrow(Result result) {{ return {}; }}\n"
+      "DEVICE u32 narrow_pair(Result low, Result high) {{ return {}; }}\n\n",
+      type_name(dtype), type_name(program[result].type),
+      rounds ? narrowed(dtype, "result") : "result",
+      in_pairs
+          ? fmt::format("round_pair<Format::{}>(low, high)", dtype == DType::F16 ? "F16" : "BF16")
+          : "u16(narrow(low)) | u32(narrow(high)) << 16");
+
+  Body row = row_body("index");
+  Body finish = body();
+  std::string fields = "int index;";
+  std::string values = "index";
+  int count = 0;
+  for (const NodeId value : row_values(gemm_)) {
+    fields += fmt::format(" {} value{};", type_name(program[value].type), count);
+    values += ", " + row.value(value);
+    finish.define(value, fmt::format("row.value{}", count++));
+  }
+  members_ += fmt::format("  struct Row {{ {} }};\n", fields);
+  members_ += row.method("Row row(int index)", fmt::format("{{{}}}", values));
+
+  finish.define_variable(gemm_.column, "i64(column)");
+  for (int i = 0; i < gemm_.dot_count(); ++i) finish.define(gemm_.dots[i], fmt::format("sum{}", i));
+  const std::string value = finish.value(result);
+  members_ +=
+      finish.method("Result finish(const Row& row, int column, float sum0, float sum1)", value);
+}
+
+std::string StageSource::text() const {
+  std::string fields;
+  for (const auto& field : arguments_.fields()) {
+    fields += fmt::format("  {} {};\n", field.type, field.name);
+  }
+  return fmt::format("{}struct Stage {{\n{}\n{}}};\n", preamble_, fields, members_);
+}
+
+}  // namespace isobit::codegen::dot

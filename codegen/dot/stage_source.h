@@ -1,0 +1,50 @@
+// Prints `struct Stage`, which is all that a template knows of a kernel: its sizes, where a row's
+// and a column's elements lie, each row's group, and the epilogue.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "codegen/dot/gemm.h"
+#include "codegen/dot/printer.h"
+
+namespace isobit::codegen::dot {
+
+// The bytes of Stage::Row: a row's number, and the epilogue's values that depend on it alone.
+int row_bytes(const Gemm& gemm);
+
+class StageSource {
+ public:
+  explicit StageSource(const Gemm& gemm) : gemm_(gemm), arguments_(gemm.problem) {}
+
+  // rows(), and group(row), which is -1 for a row that is left out.
+  void add_groups();
+  // The sizes, input(row), weights(dot, group, column), output(row), row(index) and finish(...).
+  void add_product();
+  // name(), which returns the address of a scratch tensor of i32.
+  void add_scratch(std::string_view name, TensorId tensor);
+  void add_method(std::string_view declaration, std::string_view result);
+
+  ArgumentList& arguments() { return arguments_; }
+  const ArgumentList& arguments() const { return arguments_; }
+  std::string text() const;
+
+ private:
+  Body body() { return {gemm_.program, arguments_}; }
+  // A body in which the row variables are those of the `int` named `row`.
+  Body row_body(std::string_view row);
+  void add_extent(std::string_view name, NodeId extent);
+  // The address of an operand's first element along k, or null if it is out of range.
+  std::string first_element(Body& body, const Operand& operand,
+                            std::map<int, std::string> given = {});
+  void add_operands();
+  void add_output();
+  void add_epilogue();
+
+  const Gemm& gemm_;
+  ArgumentList arguments_;
+  std::string preamble_;
+  std::string members_;
+};
+
+}  // namespace isobit::codegen::dot

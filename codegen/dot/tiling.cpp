@@ -1,0 +1,136 @@
+#include "codegen/dot/tiling.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+#include "support/hash.h"
+
+namespace isobit::codegen::dot {
+namespace {
+
+using language::Op;
+using language::Program;
+
+constexpr int kSortThreads = 1024;
+constexpr int kSortRowsPerBlock = 4096;
+// Templates count rows, columns and tiles in 32 bits, with room to round up.
+constexpr int64_t kMaxCount = (int64_t{1} << 31) - (1 << 20);
+
+NodeId divide_up(Program& program, NodeId extent, int64_t divisor) {
+  const NodeId raised = program.apply(Op::Add, {extent, program.integer(divisor - 1)});
+  return program.apply(Op::Div, {raised, program.integer(divisor)});
+}
+
+// The tensors of one sort, which follow each other in the program.
+struct SortTensors {
+  TensorId order;
+  TensorId starts = order + 1;
+  TensorId counts = order + 2;
+};
+
+void add_sort_step(const Gemm& gemm, SortTensors tensors, bool count_only, NodeId blocks,
+                   Executable& executable) {
+  StageSource stage(gemm);
+  stage.add_groups();
+  stage.add_scratch("order", tensors.order);
+  stage.add_scratch("starts", tensors.starts);
+  stage.add_scratch("counts", tensors.counts);
+  TemplateLaunch launch{.name = "sort",
+                        .threads = kSortThreads,
+                        .shared_bytes = 2 * 4 * gemm.buckets(),
+                        .uses_tiles = false};
+  launch.constant("kRowsPerBlock", kSortRowsPerBlock);
+  launch.flag("kCountOnly", count_only);
+  executable.steps.emplace_back(make_step(gemm, launch, stage)).blocks = blocks;
+}
+
+// Stages whose rows fall into the same groups share one sort, unless a stage in between could have
+// changed what decides the groups.
+std::string sort_name(const Gemm& gemm) {
+  StageSource groups(gemm);
+  groups.add_groups();
+  const bool is_fixed = std::ranges::all_of(groups.arguments().fields(), [&](const auto& field) {
+    return field.argument.kind != Argument::Pointer ||
+           gemm.program.tensors[field.argument.index].role != Role::InOut;
+  });
+  const std::string key = groups.text() + (is_fixed ? "" : std::to_string(gemm.stage));
+  return "sort " + hash_bytes(key).substr(0, 16);
+}
+
+SortTensors sort_rows(const Gemm& gemm, Executable& executable) {
+  Program& program = executable.program;
+  const std::string name = sort_name(gemm);
+  const auto found = std::ranges::find(program.tensors, name, &language::Tensor::name);
+  const SortTensors tensors{static_cast<TensorId>(found - program.tensors.begin())};
+  if (found != program.tensors.end()) return tensors;
+
+  const NodeId rows = gemm.rows(program);
+  const NodeId blocks = divide_up(program, rows, kSortRowsPerBlock);
+  const NodeId is_one = program.apply(Op::LessEqual, {blocks, program.integer(1)});
+  const NodeId counting = program.apply(Op::Select, {is_one, program.integer(0), blocks});
+  const NodeId counts = program.apply(Op::Mul, {counting, program.integer(gemm.buckets())});
+  const NodeId starts = program.integer(gemm.buckets() + 1);
+  program.tensors.push_back({name, DType::I32, {rows}, Role::Temporary});
+  program.tensors.push_back({name + " starts", DType::I32, {starts}, Role::Temporary});
+  program.tensors.push_back({name + " counts", DType::I32, {counts}, Role::Temporary});
+  add_sort_step(gemm, tensors, true, counting, executable);
+  add_sort_step(gemm, tensors, false, blocks, executable);
+  return tensors;
+}
+
+void require_countable(NodeId extent, std::string_view what, Program& program) {
+  const NodeId fits = program.apply(Op::LessEqual, {extent, program.integer(kMaxCount)});
+  if (program.constant(fits) == 1) return;
+  program.requirements.push_back({fits, fmt::format("a dot has at most {} {}", kMaxCount, what)});
+}
+
+}  // namespace
+
+void prepare_tiles(const Gemm& gemm, const Tiling& tiling, StageSource& stage,
+                   TemplateLaunch& launch, Executable& executable) {
+  Program& program = executable.program;
+  require_countable(gemm.rows(program), "rows", program);
+  require_countable(gemm.columns, "columns", program);
+  require_countable(gemm.depth, "terms", program);
+  require_countable(most_tiles(gemm, tiling, program), "tiles", program);
+
+  stage.add_groups();
+  stage.add_product();
+  const size_t steps_before = executable.steps.size();
+  std::string_view grouping = "Sorted";
+  if (gemm.is_dense() || tiling.scan) {
+    grouping = gemm.is_dense() ? "Dense" : "Scan";
+    stage.add_method("int start(int group)", "group == 0 ? 0 : rows()");
+    stage.add_method("int row_at(int position)", "position");
+  } else {
+    const SortTensors sorted = sort_rows(gemm, executable);
+    stage.add_scratch("order", sorted.order);
+    stage.add_scratch("starts", sorted.starts);
+    stage.add_method("int start(int group)", "starts()[group]");
+    stage.add_method("int row_at(int position)", "order()[position]");
+  }
+
+  launch.constants += fmt::format(
+      "constexpr Grouping kGrouping = Grouping::{};\nconstexpr Format kFormat = Format::{};\n",
+      grouping, gemm.dtype == DType::F16 ? "F16" : "BF16");
+  launch.constant("kDots", gemm.dot_count());
+  launch.constant("kRows", tiling.rows);
+  launch.constant("kRowUnit", tiling.row_unit);
+  launch.constant("kColumns", tiling.columns);
+  launch.constant("kDepth", tiling.depth);
+  launch.flag("kWholeSteps", program.constant(gemm.depth).value_or(1) % tiling.depth == 0);
+  launch.flag("kEarly", gemm.problem.target.overlaps_launches() &&
+                            executable.steps.size() == steps_before && gemm.may_start_early());
+}
+
+NodeId most_tiles(const Gemm& gemm, const Tiling& tiling, Program& program) {
+  const NodeId rows = gemm.rows(program);
+  NodeId down = divide_up(program, rows, tiling.rows);
+  if (!gemm.is_dense()) {
+    const NodeId with_partial = program.apply(Op::Add, {down, program.integer(gemm.buckets())});
+    down = tiling.scan ? rows : program.apply(Op::Min, {with_partial, rows});
+  }
+  return program.apply(Op::Mul, {down, divide_up(program, gemm.columns, tiling.columns)});
+}
+
+}  // namespace isobit::codegen::dot

@@ -1,0 +1,25 @@
+// What all main loops share: cutting a product into tiles, and bringing a group's rows together.
+// The device's side of it is templates/dot/tiles.cuh and sort.cuh.
+#pragma once
+
+#include "codegen/dot/template_step.h"
+
+namespace isobit::codegen::dot {
+
+struct Tiling {
+  int rows = 0;
+  int row_unit = 1;  // A group's rows are shared among its tiles in multiples of this.
+  int columns = 0;
+  int depth = 0;      // Elements of k in one step.
+  bool scan = false;  // Blocks find their own rows, with no sort before.
+};
+
+// Prints the product and its tiling into `stage` and `launch`. Appends the sort's steps, unless the
+// tiling needs none or an earlier stage has sorted the same rows.
+void prepare_tiles(const Gemm& gemm, const Tiling& tiling, StageSource& stage,
+                   TemplateLaunch& launch, Executable& executable);
+
+// An extent that is at least the number of tiles, whatever the rows' groups, and 0 with no output.
+NodeId most_tiles(const Gemm& gemm, const Tiling& tiling, language::Program& program);
+
+}  // namespace isobit::codegen::dot

@@ -1,0 +1,44 @@
+#include "codegen/dot/traffic.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace isobit::codegen::dot {
+
+Traffic::Traffic(const Gemm& gemm, std::span<const int64_t> dyn) {
+  const auto at_least_one = [](int64_t size) { return std::max(1.0, static_cast<double>(size)); };
+  rows = at_least_one(gemm.rows(dyn));
+  columns = at_least_one(gemm.program.evaluate(gemm.columns, dyn));
+  depth = at_least_one(gemm.program.evaluate(gemm.depth, dyn));
+  dots = gemm.dot_count();
+  processors = gemm.problem.target.processors;
+
+  const double all = at_least_one(gemm.groups);
+  groups = all * (1 - std::pow(1 - 1 / all, rows));
+  // The counts are binomial: take the middles of a normal distribution's eighths.
+  const double spread = std::sqrt((rows / groups - 1) * (1 - 1 / all));
+  for (const double score : {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53}) {
+    group_sizes.push_back(std::max(1.0, std::round(rows / groups + score * spread)));
+  }
+}
+
+double Traffic::over_groups(const std::function<double(double)>& of_rows) const {
+  double sum = 0;
+  for (const double size : group_sizes) sum += of_rows(size);
+  return sum * groups / static_cast<double>(group_sizes.size());
+}
+
+double Traffic::memory_time() const {
+  const double elements = groups * dots * columns * depth + rows * (depth / 2 + columns);
+  return 2 * elements / (kMemoryBytes * processors);
+}
+
+double overlapped(double a, double b) { return std::pow(std::pow(a, 5) + std::pow(b, 5), 0.2); }
+
+std::vector<Candidate> cheapest(std::vector<Candidate> candidates, size_t count) {
+  std::ranges::stable_sort(candidates, {}, &Candidate::cost);
+  candidates.resize(std::min(candidates.size(), count));
+  return candidates;
+}
+
+}  // namespace isobit::codegen::dot

@@ -1,0 +1,45 @@
+// Estimates of a product's work under uniform routing, from which routes rank their schedules.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "codegen/dot/gemm.h"
+#include "codegen/route.h"
+
+namespace isobit::codegen::dot {
+
+// An H100's rates for one processor and one microsecond. Other GPUs have much the same ratios.
+inline constexpr double kMemoryBytes = 23'500;
+inline constexpr double kCacheBytes = 62'000;
+inline constexpr double kMatrixProducts = 3.0e6;
+// Microseconds.
+inline constexpr double kMemoryLatency = 0.9;
+inline constexpr double kSortTime = 3.0;
+
+struct Traffic {
+  Traffic(const Gemm& gemm, std::span<const int64_t> dyn);
+
+  double rows;
+  double columns;
+  double depth;
+  double dots;
+  double processors;
+  double groups;  // That have a row.
+  // Equally likely row counts of such a group.
+  std::vector<double> group_sizes;
+
+  // The expected sum over groups of a function of the row count.
+  double over_groups(const std::function<double(double)>& of_rows) const;
+  double typical_rows() const { return rows / groups; }
+  // The time to move each weight, input and output once.
+  double memory_time() const;
+};
+
+// A soft maximum, for two resources that overlap well unless they are nearly level.
+double overlapped(double a, double b);
+
+// The `count` cheapest.
+std::vector<Candidate> cheapest(std::vector<Candidate> candidates, size_t count);
+
+}  // namespace isobit::codegen::dot
