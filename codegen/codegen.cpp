@@ -77,6 +77,10 @@ Executable lower(const Problem& problem, const Schedule& schedule) {
   Executable executable{problem.plan.program};
   for (int stage = 0; stage < std::ssize(schedule); ++stage) {
     find_route(schedule[stage].route)->lower(problem, stage, schedule[stage], executable);
+    if (!executable.steps.empty() && executable.steps.back().stage == stage &&
+        executable.steps.back().absorbs_next_stage) {
+      ++stage;
+    }
   }
   return executable;
 }

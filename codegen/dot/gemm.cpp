@@ -112,6 +112,7 @@ Gemm::Gemm(const Problem& problem, int stage)
   find_groups();
   list_conjuncts(program, store.condition, row_conditions);
   std::erase_if(row_conditions, [&](NodeId part) { return program.depends_on(part, column); });
+  if (column == store.variables.back()) combine = find_combine(problem.plan, stage);
 }
 
 bool Gemm::try_column(VarId candidate) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "codegen/codegen.h"
+#include "codegen/dot/combine.h"
 
 namespace isobit::codegen::dot {
 
@@ -56,6 +57,7 @@ struct Gemm {
   std::vector<int> group_axes;         // The weights' axes that depend on the row.
   int groups = 1;                      // The product of their sizes.
   std::vector<NodeId> row_conditions;  // Rows where one of these fails are left out.
+  std::optional<Combine> combine;
 
   int dot_count() const { return static_cast<int>(dots.size()); }
   bool is_dense() const { return group_axes.empty() && row_conditions.empty(); }

@@ -13,11 +13,12 @@ namespace {
 
 struct Knobs {
   int rows;     // Of a tile, at most.
-  int waves;    // In a block.
+  int waves;    // In a team, which has one tile.
   int slices;   // Of 16 weight lines, for each wave.
   int depth;    // Elements of k in one step.
   int buffers;  // Steps that shared memory holds.
   int scan;     // Blocks find their own rows, with no sort before.
+  int combine;  // Blocks also do the next stage.
 
   int threads() const { return waves * 32; }
   int lines() const { return waves * slices * 16; }
@@ -28,36 +29,43 @@ const KnobTable<Knobs> kKnobs("mma", {{"rows", &Knobs::rows, {8, 1, 2, 4, 16, 32
                                       {"slices", &Knobs::slices, {1, 2, 4}},
                                       {"depth", &Knobs::depth, {64, 128, 256}},
                                       {"buffers", &Knobs::buffers, {2, 3, 4, 6, 8, 12, 16}},
-                                      {"scan", &Knobs::scan, {0, 1}}});
+                                      {"scan", &Knobs::scan, {0, 1}},
+                                      {"combine", &Knobs::combine, {0, 1}}});
 
 constexpr int kMostScannedRows = 256;
 
-// A product with few steps keeps them all in shared memory, and needs no spare buffer.
-struct Pipeline {
-  Pipeline(const Gemm& gemm, const Knobs& knobs) : buffers(knobs.buffers), ahead(buffers - 1) {
+struct Block {
+  Block(const Gemm& gemm, const Knobs& knobs) : buffers(knobs.buffers), ahead(buffers - 1) {
+    // A product with few steps keeps them all in shared memory, and needs no spare buffer.
     const int64_t depth = gemm.program.constant(gemm.depth).value_or(INT32_MAX);
     const int64_t steps = std::max<int64_t>(ceil_div(depth, knobs.depth), 1);
     if (steps <= buffers) buffers = ahead = static_cast<int>(steps);
-    shared_bytes = buffers * (knobs.lines() + knobs.rows) * knobs.depth * 2 +
-                   static_cast<int>(round_up(12 + 4 * knobs.rows, 16));
+    if (knobs.combine) teams = gemm.combine->run;
+    const int team_bytes = buffers * (knobs.lines() + knobs.rows) * knobs.depth * 2 +
+                           static_cast<int>(round_up(12 + 4 * knobs.rows, 16));
+    shared_bytes = teams * (team_bytes + (knobs.combine ? knobs.lines() * 8 : 16));
   }
 
+  int teams = 1;
   int buffers;
   int ahead;
   int shared_bytes;
 };
 
 bool fits(const Gemm& gemm, const Knobs& knobs) {
+  if (knobs.combine && !(gemm.combine && knobs.scan && knobs.rows == 1 && knobs.waves == 1)) {
+    return false;
+  }
   const int sums = knobs.slices * static_cast<int>(ceil_div(knobs.rows, 8)) * 4;
   const int pointers = (knobs.lines() + knobs.rows) * (knobs.depth / 8) / knobs.threads();
   const bool is_aligned = gemm.input.aligned && gemm.weights.front().aligned;
   return sums <= (is_aligned ? 128 : 64) && pointers <= (sums > 64 || !is_aligned ? 12 : 24) &&
          !(knobs.scan && gemm.is_dense()) &&
-         Pipeline(gemm, knobs).shared_bytes <= gemm.problem.target.shared_bytes;
+         Block(gemm, knobs).shared_bytes <= gemm.problem.target.shared_bytes;
 }
 
 double estimate(const Gemm& gemm, const Traffic& traffic, const Knobs& knobs) {
-  const Pipeline pipeline(gemm, knobs);
+  const Block block(gemm, knobs);
   const double across = std::ceil(traffic.columns * traffic.dots / knobs.lines());
   const double steps = std::ceil(traffic.depth / knobs.depth);
   const double tiles =
@@ -65,9 +73,9 @@ double estimate(const Gemm& gemm, const Traffic& traffic, const Knobs& knobs) {
   const double tile_rows = traffic.rows * across / tiles;
   const double padded_rows =
       std::min(std::max(knobs.rows, 8) * 1.0, std::ceil(tile_rows / 16) * 16);
-  const double resident =
-      std::min({(gemm.problem.target.shared_bytes + 1024) / (pipeline.shared_bytes + 1024),
-                (knobs.rows * knobs.slices > 64 ? 256 : 512) / knobs.threads(), 32});
+  const double resident = std::min(
+      {(gemm.problem.target.shared_bytes + 1024) / (block.shared_bytes / block.teams + 1024),
+       (knobs.rows * knobs.slices > 64 ? 256 : 512) / knobs.threads(), 32});
   const double per_processor = std::ceil(tiles / traffic.processors);
 
   // Each term is the time of the busiest processor.
@@ -76,14 +84,15 @@ double estimate(const Gemm& gemm, const Traffic& traffic, const Knobs& knobs) {
   const double matrix = per_processor * steps * knobs.lines() * knobs.depth *
                         (padded_rows * (1.3 + 1.0 / knobs.slices) + 16) / kMatrixProducts;
   const double step_time =
-      std::max(kMemoryLatency / pipeline.ahead,
+      std::max(kMemoryLatency / block.ahead,
                0.05 + knobs.depth * knobs.slices * (padded_rows + 16) / 30'000);
   const double latency = std::max(1.0, per_processor / resident) * (2.0 + steps * step_time);
   const double rereads = tiles / across / traffic.groups - 1;
   const double memory =
       traffic.memory_time() * (1 + 0.2 * std::min(rereads, 1.0) + 2.0 / knobs.depth);
   const double grouping = knobs.scan ? traffic.rows / 40 : gemm.is_dense() ? 0 : kSortTime;
-  return overlapped(overlapped(memory, latency), overlapped(cache, matrix)) + grouping;
+  return overlapped(overlapped(memory, latency), overlapped(cache, matrix)) + grouping -
+         (knobs.combine ? kLaunchTime : 0);
 }
 
 class MmaRoute : public Route {
@@ -96,12 +105,13 @@ class MmaRoute : public Route {
     const Gemm gemm(problem, stage);
     const Traffic traffic(gemm, dyn);
     // The best of each kind of tile, so that near twins don't crowd out other ideas.
-    std::map<std::array<int, 4>, Candidate> kinds;
+    std::map<std::array<int, 5>, Candidate> kinds;
     kKnobs.for_each([&](const Knobs& knobs) {
       if (!fits(gemm, knobs) || (knobs.scan && traffic.rows > kMostScannedRows)) return;
       if (knobs.rows >= 4 * traffic.group_sizes.back() || knobs.rows >= 2 * traffic.rows) return;
       const double cost = estimate(gemm, traffic, knobs);
-      const std::array kind{knobs.lines(), knobs.depth, knobs.scan, knobs.buffers > 4 ? 1 : 0};
+      const std::array kind{knobs.lines(), knobs.depth, knobs.scan, knobs.combine,
+                            knobs.buffers > 4 ? 1 : 0};
       if (!kinds.contains(kind) || cost < kinds[kind].cost)
         kinds[kind] = {kKnobs.print(knobs), cost};
     });
@@ -120,23 +130,34 @@ class MmaRoute : public Route {
              Executable& executable) const override {
     const Gemm gemm(problem, stage);
     const Knobs knobs = *kKnobs.parse(schedule);
-    const Pipeline pipeline(gemm, knobs);
+    const Block block(gemm, knobs);
     const Tiling tiling{.rows = knobs.rows,
                         .row_unit = std::min(knobs.rows, 16),
                         .columns = knobs.lines() / gemm.dot_count(),
                         .depth = knobs.depth,
                         .scan = knobs.scan != 0};
     StageSource source(gemm);
-    TemplateLaunch launch{
-        .name = "mma", .threads = knobs.threads(), .shared_bytes = pipeline.shared_bytes};
+    TemplateLaunch launch{.name = "mma",
+                          .threads = knobs.threads() * block.teams,
+                          .shared_bytes = block.shared_bytes};
     prepare_tiles(gemm, tiling, source, launch, executable);
+    if (knobs.combine) {
+      source.add_combine(*gemm.combine);
+    } else {
+      source.add_method("void combine(int, int, const Output*)", "");
+    }
+    launch.flag("kCombines", knobs.combine != 0);
+    launch.constant("kTeams", block.teams);
     launch.constant("kSlices", knobs.slices);
-    launch.constant("kBuffers", pipeline.buffers);
-    launch.constant("kAhead", pipeline.ahead);
+    launch.constant("kBuffers", block.buffers);
+    launch.constant("kAhead", block.ahead);
     launch.flag("kInputsAligned", gemm.input.aligned);
     launch.flag("kWeightsAligned", gemm.weights.front().aligned && gemm.weights.back().aligned);
     Step& step = executable.steps.emplace_back(make_step(gemm, launch, source));
-    step.blocks = most_tiles(gemm, tiling, executable.program);
+    language::Program& program = executable.program;
+    step.blocks = program.apply(language::Op::Div,
+                                {most_tiles(gemm, tiling, program), program.integer(block.teams)});
+    step.absorbs_next_stage = knobs.combine != 0;
   }
 
  private:

@@ -61,6 +61,20 @@ std::string_view pattern(Op op, bool on_ints) {
   }
 }
 
+// The order of additions that docs/numerics.md fixes for `sum`.
+std::string sum_tree(std::vector<std::string> terms) {
+  terms.resize(std::bit_ceil(std::max<size_t>(terms.size(), 8)), "0.0f");
+  for (int level = 0; terms.size() > 1; ++level) {
+    const size_t half = terms.size() / 2;
+    for (size_t i = 0; i < half; ++i) {
+      terms[i] = level < 3 ? fmt::format("({} + {})", terms[2 * i], terms[2 * i + 1])
+                           : fmt::format("({} + {})", terms[i], terms[i + half]);
+    }
+    terms.resize(half);
+  }
+  return terms[0] + " + 0.0f";
+}
+
 }  // namespace
 
 std::string_view type_name(DType dtype) {
@@ -122,6 +136,10 @@ void Body::define_variable(language::VarId variable, std::string expression) {
   variables_[variable] = std::move(expression);
 }
 
+void Body::redirect(NodeId load, std::string array, int axis, std::string step) {
+  redirections_[load] = {std::move(array), axis, std::move(step)};
+}
+
 void Body::line(std::string_view statement) { text_ += fmt::format("    {}\n", statement); }
 
 std::string Body::value(NodeId id) {
@@ -130,13 +148,19 @@ std::string Body::value(NodeId id) {
   if (node.op == Op::Const) return constant(node);
   if (node.op == Op::Size) return arguments_.size(static_cast<int>(node.value));
   if (node.op == Op::Var) return variables_.at(static_cast<language::VarId>(node.value));
-  const std::string text = expression(node);
+  const std::string text = expression(id);
   const std::string name = fmt::format("v{}", locals_++);
   line(fmt::format("const {} {} = {};", type_name(node.type), name, text));
   return values_[id] = name;
 }
 
-std::string Body::expression(const Node& node) {
+std::string Body::expression(NodeId id) {
+  const Node& node = program_[id];
+  if (const auto found = redirections_.find(id); found != redirections_.end()) {
+    const auto& [array, axis, step] = found->second;
+    return fmt::format("{}[{} * {}]", array, value(node.operands[axis]), step);
+  }
+  if (node.op == Op::Sum || node.op == Op::Fold) return reduction(node);
   if (node.op == Op::Load) return load(node);
   std::array<std::string, 3> operands;
   for (size_t i = 0; i < node.operands.size(); ++i) operands.at(i) = value(node.operands[i]);
@@ -145,6 +169,22 @@ std::string Body::expression(const Node& node) {
   if (node.op == Op::Narrow) return narrowed(node.type.dtype, operands[0]);
   return fmt::format(fmt::runtime(pattern(node.op, from.kind == Type::Int)), operands[0],
                      operands[1], operands[2]);
+}
+
+std::string Body::reduction(const Node& node) {
+  const auto variable = static_cast<language::VarId>(node.value);
+  std::vector<std::string> terms(*program_.constant(*program_.variables[variable].extent));
+  for (size_t i = 0; i < terms.size(); ++i) {
+    define_variable(variable, fmt::format("i64({})", i));
+    const std::string condition = value(node.operands[0]);
+    terms[i] = fmt::format("({} ? {} : 0.0f)", condition, value(node.operands[1]));
+    std::erase_if(values_,
+                  [&](const auto& known) { return program_.depends_on(known.first, variable); });
+  }
+  if (node.op == Op::Sum) return sum_tree(std::move(terms));
+  std::string total = "0.0f";
+  for (const std::string& term : terms) total += " + " + term;
+  return total;
 }
 
 std::string Body::load(const Node& node) {

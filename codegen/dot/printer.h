@@ -49,9 +49,12 @@ class Body {
   // Gives a node, or a variable, a value that the function has at hand.
   void define(language::NodeId node, std::string expression);
   void define_variable(language::VarId variable, std::string expression);
+  // Makes a Load read `array` instead, at `step` times its index on `axis`.
+  void redirect(language::NodeId load, std::string array, int axis, std::string step);
   void line(std::string_view statement);
 
-  // Prints what the node needs, and returns an expression for it.
+  // Prints what the node needs, and returns an expression for it. Float sums and folds of a static
+  // length are unrolled.
   std::string value(language::NodeId node);
 
   // Where an element lies, and whether it exists. An empty `test` means that it always does.
@@ -67,7 +70,14 @@ class Body {
   std::string method(std::string_view declaration, std::string_view result) const;
 
  private:
-  std::string expression(const language::Node& node);
+  struct Redirection {
+    std::string array;
+    int axis = 0;
+    std::string step;
+  };
+
+  std::string expression(language::NodeId id);
+  std::string reduction(const language::Node& node);
   std::string load(const language::Node& node);
   bool is_in_range(language::NodeId index, language::NodeId extent) const;
 
@@ -75,6 +85,7 @@ class Body {
   ArgumentList& arguments_;
   std::map<language::NodeId, std::string> values_;
   std::map<language::VarId, std::string> variables_;
+  std::map<language::NodeId, Redirection> redirections_;
   std::string text_;
   int locals_ = 0;
 };

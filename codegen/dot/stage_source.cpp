@@ -63,11 +63,11 @@ int row_bytes(const Gemm& gemm) {
   return static_cast<int>(round_up(bytes, alignment));
 }
 
-Body StageSource::row_body(std::string_view row) {
+Body StageSource::counted_body(std::string_view number, std::span<const VarId> variables) {
   Body result = body();
-  std::string rest = fmt::format("u32({})", row);
-  for (int i = static_cast<int>(gemm_.row_variables.size()) - 1; i >= 0; --i) {
-    const VarId variable = gemm_.row_variables[i];
+  std::string rest = fmt::format("u32({})", number);
+  for (int i = static_cast<int>(variables.size()) - 1; i >= 0; --i) {
+    const VarId variable = variables[i];
     if (i == 0) {
       result.line(fmt::format("const i64 r0 = {};", rest));
     } else {
@@ -225,6 +225,19 @@ void StageSource::add_epilogue() {
   const std::string value = finish.value(result);
   members_ +=
       finish.method("Result finish(const Row& row, int column, float sum0, float sum1)", value);
+}
+
+void StageSource::add_combine(const Combine& combine) {
+  const language::Store& store = *combine.store;
+  const size_t outer_axes = store.variables.size() - 1;
+  Body body = counted_body("outer", std::span(store.variables).first(outer_axes));
+  body.define_variable(store.variables.back(), "i64(column)");
+  for (const NodeId load : combine.loads) {
+    body.redirect(load, "results", static_cast<int>(outer_axes), "kColumns");
+  }
+  const std::string value = body.value(store.value);
+  body.line(fmt::format("*({}) = {};", body.address(store.tensor, store.indices).pointer, value));
+  members_ += body.method("void combine(int outer, int column, const Output* results)", "");
 }
 
 std::string StageSource::text() const {

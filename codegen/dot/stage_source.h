@@ -21,6 +21,8 @@ class StageSource {
   void add_groups();
   // The sizes, input(row), weights(dot, group, column), output(row), row(index) and finish(...).
   void add_product();
+  // combine(outer, column, results), which stores one element of the next stage.
+  void add_combine(const Combine& combine);
   // name(), which returns the address of a scratch tensor of i32.
   void add_scratch(std::string_view name, TensorId tensor);
   void add_method(std::string_view declaration, std::string_view result);
@@ -31,8 +33,9 @@ class StageSource {
 
  private:
   Body body() { return {gemm_.program, arguments_}; }
-  // A body in which the row variables are those of the `int` named `row`.
-  Body row_body(std::string_view row);
+  // A body in which the variables have the values at which a row-major count reaches `number`.
+  Body counted_body(std::string_view number, std::span<const VarId> variables);
+  Body row_body(std::string_view row) { return counted_body(row, gemm_.row_variables); }
   void add_extent(std::string_view name, NodeId extent);
   // The address of an operand's first element along k, or null if it is out of range.
   std::string first_element(Body& body, const Operand& operand,

@@ -15,6 +15,7 @@ inline constexpr double kCacheBytes = 62'000;
 inline constexpr double kMatrixProducts = 3.0e6;
 // Microseconds.
 inline constexpr double kMemoryLatency = 0.9;
+inline constexpr double kLaunchTime = 2.0;
 inline constexpr double kSortTime = 3.0;
 
 struct Traffic {

@@ -1,24 +1,43 @@
 // The main loop for few rows, for any layout and for every GPU from sm_80: cp.async and mma.sync.
 //
 // Weights take the matrix unit's 16-wide side and rows its 8-wide side, so one row wastes little.
-// A block has one tile. Each wave owns kSlices slices of 16 weight lines, and all the tile's rows.
+// A team of waves has one tile. Each wave owns kSlices slices of 16 weight lines, and all the rows.
 // With two dots, a slice is eight lines of each, so that a thread holds both sums of an element.
+//
+// A block is one team, unless it also does the next stage, which adds up runs of kTeams rows. Then
+// each team is one wave with one row of a run, and the results meet in shared memory.
 
+constexpr int kTeamThreads = kThreads / kTeams;
 constexpr int kSliceColumns = 16 / kDots;
 constexpr int kLines = kColumns * kDots;
 constexpr int kOctets = ceil_div(kRows, 8);
 constexpr int kPieces = kDepth / kPieceElements;  // Of one line, in one step along k.
-constexpr int kLinesPerPass = kThreads / kPieces;
-static_assert(kColumns == kThreads / kWave * kSlices * kSliceColumns);
-static_assert(kThreads % kPieces == 0 && kLines % kLinesPerPass == 0 && kPieces % 8 == 0);
+constexpr int kLinesPerPass = kTeamThreads / kPieces;
+static_assert(kColumns == kTeamThreads / kWave * kSlices * kSliceColumns);
+static_assert(kTeamThreads % kPieces == 0 && kLines % kLinesPerPass == 0 && kPieces % 8 == 0);
 
-struct Shared {
+struct Team {
   Piece weights[kBuffers][kLines][kPieces];
   Piece inputs[kBuffers][kRows][kPieces];
   Tile tile;
   int members[kRows];
 };
+
+struct Shared {
+  Team teams[kTeams];
+  Output results[kTeams][kCombines ? kColumns : 1];
+};
 static_assert(sizeof(Shared) <= kSharedBytes);
+
+DEVICE int team_thread() { return u32(thread_index()) % kTeamThreads; }
+
+DEVICE void team_barrier() {
+  if constexpr (kTeamThreads == kWave) {
+    wave_barrier();
+  } else {
+    block_barrier();
+  }
+}
 
 // The same piece of eight neighbouring lines falls in eight different groups of banks.
 DEVICE int swizzle(int line, int piece) { return piece ^ (line & 7); }
@@ -38,7 +57,7 @@ class Loader {
   }
 
   DEVICE void load(Piece (*to)[kPieces], int step) const {
-    const int piece = u32(thread_index()) % kPieces;
+    const int piece = team_thread() % kPieces;
     const int k = step * kDepth + piece * kPieceElements;
     const int elements = kWholeSteps ? kPieceElements
                                      : maximum(0, minimum(depth_ - k, kPieceElements));
@@ -59,8 +78,7 @@ class Loader {
   static constexpr int kPasses = ceil_div(kCount, kLinesPerPass);
 
   DEVICE static int line(int pass) {
-    const int first = kLinesPerPass == 1 ? 0 : u32(thread_index()) % kThreads / kPieces;
-    return first + pass * kLinesPerPass;
+    return team_thread() / kPieces + pass * kLinesPerPass;
   }
 
   const u16* starts_[kPasses];
@@ -72,9 +90,9 @@ class Loader {
 using Sums = float[kSlices][kOctets][4];
 
 // One step along k, 32 elements at a time, in ascending order.
-DEVICE void multiply(const Shared& shared, int buffer, int rows, Sums& sums) {
+DEVICE void multiply(const Team& shared, int buffer, int rows, Sums& sums) {
   const int lane = lane_index();
-  const int first_line = u32(thread_index()) / kWave * kSlices * 16 + lane % 16;
+  const int first_line = team_thread() / kWave * kSlices * 16 + lane % 16;
 #pragma unroll
   for (int piece = 0; piece < kPieces; piece += 4) {
     u32 weights[kSlices][2][4];
@@ -109,9 +127,8 @@ DEVICE void multiply(const Shared& shared, int buffer, int rows, Sums& sums) {
 DEVICE int own_row(int octet, int odd) { return octet * 8 + lane_index() % 4 * 2 + odd; }
 
 DEVICE void finish_row(const Stage& stage, const Tile& tile, const Stage::Row& row,
-                       const Sums& sums, int octet, int odd) {
-  Output* output = stage.output(row.index);
-  const int first = tile.column + u32(thread_index()) / kWave * kSlices * kSliceColumns;
+                       const Sums& sums, int octet, int odd, Output* kept) {
+  const int first = tile.column + team_thread() / kWave * kSlices * kSliceColumns;
 #pragma unroll
   for (int slice = 0; slice < kSlices; ++slice) {
 #pragma unroll
@@ -119,27 +136,23 @@ DEVICE void finish_row(const Stage& stage, const Tile& tile, const Stage::Row& r
       const int column = first + slice * kSliceColumns + half * 8 + lane_index() / 4;
       if (column >= stage.columns()) continue;
       const float* own = sums[slice][octet];
-      output[column * stage.output_step()] =
-          narrow(stage.finish(row, column, own[2 * half + odd], own[2 + odd]));
+      Output* place = kCombines ? kept + (column - tile.column)
+                                : stage.output(row.index) + column * stage.output_step();
+      *place = narrow(stage.finish(row, column, own[2 * half + odd], own[2 + odd]));
     }
   }
 }
 
-DEVICE void run(const Stage& stage) {
-  Shared& shared = shared_memory<Shared>();
-  if constexpr (!kEarly) {
-    wait_for_predecessor();
-    release_successor();
+DEVICE void compute_tile(const Stage& stage, int number, Team& shared, Output* kept) {
+  if (team_thread() < kWave) {
+    const Tile found = find_tile(stage, number, shared.members);
+    if (team_thread() == 0) shared.tile = found;
   }
-  if (thread_index() < kWave) {
-    const Tile found = find_own_tile(stage, shared.members);
-    if (thread_index() == 0) shared.tile = found;
-  }
-  block_barrier();
+  team_barrier();
   const Tile tile = shared.tile;
   if (tile.rows < 0) {
     // If no block waited, this step could end before its predecessor.
-    if (kEarly && block_index() == 0) wait_for_predecessor();
+    if (kEarly && (kCombines || block_index() == 0)) wait_for_predecessor();
     return;
   }
 
@@ -182,7 +195,7 @@ DEVICE void run(const Stage& stage) {
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     wait_for_copies<kAhead - 1>();
-    block_barrier();
+    team_barrier();
     const int next = step + kAhead;
     if (next < steps) {
       weights.load(shared.weights[u32(next) % kBuffers], next);
@@ -198,7 +211,30 @@ DEVICE void run(const Stage& stage) {
     for (int odd = 0; odd < minimum(kRows, 2); ++odd) {
       if (own_row(octet, odd) >= tile.rows) continue;
       finish_row(stage, tile, octet == 0 ? first_rows[odd] : row_values(octet, odd), sums, octet,
-                 odd);
+                 odd, kept);
+    }
+  }
+}
+
+DEVICE void run(const Stage& stage) {
+  Shared& shared = shared_memory<Shared>();
+  if constexpr (!kEarly) {
+    wait_for_predecessor();
+    release_successor();
+  }
+  if constexpr (!kCombines) {
+    compute_tile(stage, block_index(), shared.teams[0], nullptr);
+  } else {
+    const int team = u32(thread_index()) / kTeamThreads;
+    const int across = column_tiles(stage);
+    const int outer = u32(block_index()) / across;
+    const int column_tile = u32(block_index()) % across;
+    compute_tile(stage, (outer * kTeams + team) * across + column_tile, shared.teams[team],
+                 shared.results[team]);
+    block_barrier();
+    for (int i = thread_index(); i < kColumns; i += kThreads) {
+      const int column = column_tile * kColumns + i;
+      if (column < stage.columns()) stage.combine(outer, column, &shared.results[0][i]);
     }
   }
 }

@@ -98,13 +98,13 @@ DEVICE Tile scan_for_tile(const Stage& stage, int number, int* members) {
   return {group, column, group < 0 || earlier % kRows != 0 ? -1 : minimum(found, kRows)};
 }
 
-// For main loops that give each tile a block: finds this block's tile, and lists its rows.
-DEVICE Tile find_own_tile(const Stage& stage, int* members) {
+// For main loops that give each tile a block: finds a tile, and lists its rows.
+DEVICE Tile find_tile(const Stage& stage, int number, int* members) {
   if constexpr (kGrouping == Grouping::Scan) {
-    return scan_for_tile(stage, block_index(), members);
+    return scan_for_tile(stage, number, members);
   } else {
     int first = 0;
-    const Tile tile = TileWalk(stage).find(block_index(), 0, first);
+    const Tile tile = TileWalk(stage).find(number, 0, first);
     for (int i = lane_index(); i < tile.rows; i += kWave) members[i] = stage.row_at(first + i);
     return tile;
   }

@@ -1,0 +1,89 @@
+#include "codegen/dot/combine.h"
+
+#include <algorithm>
+
+#include "isobit/tensor.h"
+
+namespace isobit::codegen::dot {
+namespace {
+
+using language::Node;
+using language::NodeId;
+using language::Op;
+using language::Program;
+using language::Store;
+
+constexpr int kLongestRun = 16;
+
+std::vector<NodeId> loads_of(const Program& program, const Store& store,
+                             language::TensorId tensor) {
+  std::vector<NodeId> roots = store.indices;
+  roots.insert(roots.end(), {store.value, store.condition});
+  std::vector<NodeId> nodes = language::reachable(program, roots);
+  std::erase_if(
+      nodes, [&](NodeId id) { return program[id].op != Op::Load || program[id].value != tensor; });
+  return nodes;
+}
+
+// Whether `indices` are variables with the extents of `shape`: the store's own, in order, but for a
+// reduction's on `run_axis`.
+bool walks(const Program& program, const Store& store, std::span<const NodeId> indices,
+           std::span<const NodeId> shape, size_t run_axis) {
+  auto own = store.variables.begin();
+  for (size_t axis = 0; axis < indices.size(); ++axis) {
+    const Node& index = program[indices[axis]];
+    if (index.op != Op::Var || program.variables[index.value].extent != shape[axis]) return false;
+    if (axis != run_axis && index.value != *own++) return false;
+  }
+  return true;
+}
+
+bool can_unroll(const Program& program, const Store& store) {
+  return std::ranges::all_of(language::reachable(program, {&store.value, 1}), [&](NodeId id) {
+    const Node& node = program[id];
+    if (!is_reduction(node.op)) return true;
+    const auto length = program.constant(*program.variables[node.value].extent);
+    const auto is_nested = [&](NodeId part) { return is_reduction(program[part].op); };
+    return (node.op == Op::Sum || node.op == Op::Fold) && node.type.kind == language::Type::Float &&
+           length && *length <= kLongestRun &&
+           std::ranges::none_of(language::reachable(program, node.operands), is_nested);
+  });
+}
+
+}  // namespace
+
+std::optional<Combine> find_combine(const Plan& plan, int stage) {
+  if (stage + 1 == std::ssize(plan.stages)) return std::nullopt;
+  const Program& program = plan.program;
+  const Store& product = plan.stages[stage].stores.front();
+  const language::Tensor& results = program.tensors[product.tensor];
+  const Stage& next = plan.stages[stage + 1];
+  const Store& store = next.stores.front();
+  if (results.role != Role::Temporary || next.kind != Stage::Map || next.stores.size() != 1 ||
+      store.variables.empty() || store.variables.size() + 1 != results.shape.size() ||
+      store.indices.size() != store.variables.size() || program.constant(store.condition) != 1 ||
+      !walks(program, store, store.indices, program.tensors[store.tensor].shape, kMaxRank) ||
+      !can_unroll(program, store)) {
+    return std::nullopt;
+  }
+  // The results never reach memory, and the sums do while other blocks still read.
+  for (const Store& other : program.stores) {
+    if (other.tensor != store.tensor && !loads_of(program, other, product.tensor).empty()) {
+      return std::nullopt;
+    }
+  }
+  if (!loads_of(program, product, store.tensor).empty()) return std::nullopt;
+
+  const size_t run_axis = results.shape.size() - 2;
+  const int64_t run = program.constant(results.shape[run_axis]).value_or(0);
+  const std::vector<NodeId> loads = loads_of(program, store, product.tensor);
+  const auto stays_in_run = [&](NodeId load) {
+    return walks(program, store, program[load].operands, results.shape, run_axis);
+  };
+  if (run < 1 || run > kLongestRun || loads.empty() || !std::ranges::all_of(loads, stays_in_run)) {
+    return std::nullopt;
+  }
+  return Combine{&store, static_cast<int>(run), loads};
+}
+
+}  // namespace isobit::codegen::dot
