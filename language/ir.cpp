@@ -102,6 +102,12 @@ bool Program::depends_on(NodeId id, VarId variable) const {
   return std::ranges::binary_search(free_[id], variable);
 }
 
+bool is_scatter(const Program& program, const Store& store) {
+  return !std::ranges::equal(store.indices, store.variables, [&](NodeId index, VarId variable) {
+    return program[index].op == Op::Var && program[index].value == variable;
+  });
+}
+
 std::vector<NodeId> reachable(const Program& program, std::span<const NodeId> roots) {
   std::vector<bool> seen(program.node_count());
   std::vector<NodeId> found;

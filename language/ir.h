@@ -162,6 +162,8 @@ class Program {
   std::unordered_multimap<uint64_t, NodeId> by_hash_;
 };
 
+bool is_scatter(const Program& program, const Store& store);
+
 // Every node that the roots reach, ascending. It doesn't follow a Let into its body.
 std::vector<NodeId> reachable(const Program& program, std::span<const NodeId> roots);
 

@@ -8,6 +8,16 @@
 
 namespace isobit::reference {
 
+// NVIDIA's units align a block's terms to the largest of them, and truncate.
+struct NvidiaRule {
+  int block;           // Products in a step.
+  int fraction_bits;   // Kept below the largest exponent.
+  int least_exponent;  // The largest exponent is taken to be at least this.
+};
+
+inline constexpr NvidiaRule kAmpereRule{8, 24, -132};
+inline constexpr NvidiaRule kHopperRule{16, 25, -133};  // Blackwell's too.
+
 // How many products the unit adds in one step. The portable unit has no steps.
 int block_length(MatrixUnit unit);
 

@@ -25,4 +25,9 @@ struct Options {
 void interpret(const language::Program& program, std::span<const TensorView> tensors,
                std::span<const int64_t> dyn, const Options& options = {});
 
+// Options::check_indices on its own. It writes nothing, and evaluates only the loaded indices and
+// the conditions around them, so it takes little time even for a large kernel.
+void check_indices(const language::Program& program, std::span<const TensorView> tensors,
+                   std::span<const int64_t> dyn, MatrixUnit unit = MatrixUnit::Portable);
+
 }  // namespace isobit::reference

@@ -66,12 +66,6 @@ bool has_dot(const Program& program, const Store& store) {
                              [&](NodeId id) { return program[id].op == Op::Dot; });
 }
 
-bool is_scatter(const Program& program, const Store& store) {
-  return !std::ranges::equal(store.indices, store.variables, [&](NodeId index, VarId variable) {
-    return program[index].op == Op::Var && program[index].value == variable;
-  });
-}
-
 bool loads_temporary(const Program& program, NodeId id) {
   return program[id].op == Op::Load && program.tensors[program[id].value].role == Role::Temporary;
 }

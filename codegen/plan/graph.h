@@ -23,7 +23,6 @@ std::vector<NodeId> nodes_of(const Program& program, const Store& store);
 std::vector<NodeId> nodes_of(const Program& program, NodeId root);
 
 bool has_dot(const Program& program, const Store& store);
-bool is_scatter(const Program& program, const Store& store);
 bool loads_temporary(const Program& program, NodeId id);
 
 // Rebuilds the store's graph from the leaves up. `edit` gets each old node's id and the id of its

@@ -1,0 +1,20 @@
+// Many whole dots at once, with the bits of matrix_unit.h's plain models at vector speed.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "isobit/dtype.h"
+#include "support/target.h"
+
+namespace isobit::reference {
+
+// The rows that dot_rows() works on together.
+inline constexpr int kDotWidth = 16;
+
+// results[i] = the unit's dot of `shared` and rows[i], each `count` adjacent elements long. There
+// are at most kDotWidth rows. Dots of f32 are portable on every unit.
+void dot_rows(MatrixUnit unit, DType dtype, const void* shared, std::span<const void* const> rows,
+              int64_t count, float* results);
+
+}  // namespace isobit::reference

@@ -1,0 +1,133 @@
+#include "reference/evaluator.h"
+
+#include <algorithm>
+
+#include "reference/memory.h"
+#include "reference/operations.h"
+
+namespace isobit::reference {
+namespace {
+
+using language::Node;
+using language::NodeId;
+using language::Op;
+
+constexpr size_t kMostRememberedWords = size_t{1} << 22;
+constexpr int64_t kShortReduction = 32;
+
+}  // namespace
+
+int64_t Call::extent_of(language::VarId variable) const {
+  return std::max<int64_t>(program.evaluate(*program.variables[variable].extent, dyn), 0);
+}
+
+void Evaluator::Scope::bind(language::VarId variable, Lanes lanes) {
+  Versioned binding{std::move(lanes), ++evaluator_.clock_};
+  shadowed_.emplace_back(variable, std::exchange(evaluator_.variables_[variable], binding));
+}
+
+Evaluator::Scope::~Scope() {
+  for (auto& [variable, binding] : shadowed_) evaluator_.variables_[variable] = std::move(binding);
+}
+
+Evaluator::Evaluator(const Call& call)
+    : call_(call),
+      program_(call.program),
+      variables_(program_.variables.size()),
+      values_(program_.node_count()) {
+  for (const language::Let& let : program_.lets) {
+    let_reduces_.push_back(std::ranges::any_of(reachable(program_, {&let.body, 1}), [&](NodeId id) {
+      const Node& node = program_[id];
+      return is_reduction(node.op) || (node.op == Op::Let && let_reduces_[node.value]);
+    }));
+  }
+}
+
+// Scopes nest, so the newest of some bindings tells what the others are.
+int64_t Evaluator::version_of(NodeId id) const {
+  int64_t version = 0;
+  for (const language::VarId variable : program_.free_variables(id)) {
+    version = std::max(version, variables_[variable].version);
+  }
+  return version;
+}
+
+Lanes Evaluator::evaluate(NodeId id) {
+  const int64_t version = version_of(id);
+  if (values_[id].version != version) values_[id] = {compute(id), version};
+  return values_[id].lanes;
+}
+
+std::vector<Lanes> Evaluator::evaluate(std::span<const NodeId> ids) {
+  std::vector<Lanes> values;
+  values.reserve(ids.size());
+  for (const NodeId id : ids) values.push_back(evaluate(id));
+  return values;
+}
+
+Lanes Evaluator::compute(NodeId id) {
+  const Node& node = program_[id];
+  switch (node.op) {
+    case Op::Const:
+      return Lanes(node.value);
+    case Op::Size:
+      return Lanes(call_.dyn[node.value]);
+    case Op::Var:
+      return variables_[node.value].lanes;
+    case Op::Load: {
+      const TensorView& tensor = call_.tensors[node.value];
+      return load(tensor, locate(tensor, evaluate(node.operands)));
+    }
+    case Op::Let:
+      return call_let(node);
+    case Op::Select:
+      return select(node);
+    case Op::Sum:
+    case Op::Fold:
+    case Op::MaxOf: {
+      const int64_t extent = call_.extent_of(static_cast<language::VarId>(node.value));
+      const bool is_short = extent <= std::min<int64_t>(lanes_of(id), kShortReduction);
+      return is_short ? reduce_term_by_term(id) : reduce_lane_by_lane(id);
+    }
+    case Op::Dot:
+      return dot(node);
+    default:
+      return apply(program_, node, evaluate(node.operands));
+  }
+}
+
+Lanes Evaluator::select(const Node& node) {
+  const Lanes condition = evaluate(node.operands[0]);
+  if (condition.all()) return evaluate(node.operands[1]);
+  if (condition.none()) return evaluate(node.operands[2]);
+  return apply(program_, node, evaluate(node.operands));
+}
+
+Lanes Evaluator::call_let(const Node& node) {
+  const language::Let& let = program_.lets[node.value];
+  const std::vector<Lanes> arguments = evaluate(node.operands);
+  if (!let_reduces_[node.value]) return run_let(let, arguments);
+
+  std::vector<Word> key{node.value};
+  for (const Lanes& argument : arguments) {
+    key.push_back(argument.size());
+    key.insert(key.end(), argument.begin(), argument.end());
+  }
+  if (const auto known = let_values_.find(key); known != let_values_.end()) return known->second;
+  Lanes value = run_let(let, arguments);
+  if (remembered_words_ > kMostRememberedWords) {
+    let_values_.clear();
+    remembered_words_ = 0;
+  }
+  remembered_words_ += key.size() + value.size();
+  let_values_.emplace(std::move(key), value);
+  return value;
+}
+
+Lanes Evaluator::run_let(const language::Let& let, std::span<const Lanes> arguments) {
+  Scope scope(*this);
+  for (size_t i = 0; i < arguments.size(); ++i) scope.bind(let.parameters[i], arguments[i]);
+  return evaluate(let.body);
+}
+
+}  // namespace isobit::reference

@@ -1,0 +1,93 @@
+// Evaluates nodes on demand, at the points to which their variables are bound.
+//
+// Expressions are pure and no load can fault, so evaluating an excluded arm or term costs only
+// time, and the evaluator may skip, reuse or repeat any work. One evaluator serves one thread.
+#pragma once
+
+#include <map>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "isobit/tensor.h"
+#include "language/ir.h"
+#include "reference/lanes.h"
+#include "support/target.h"
+
+namespace isobit::reference {
+
+// One call of a program.
+struct Call {
+  const language::Program& program;
+  std::span<const TensorView> tensors;
+  std::span<const int64_t> dyn;
+  MatrixUnit unit;
+
+  int64_t extent_of(language::VarId variable) const;
+};
+
+class Evaluator {
+  struct Versioned {
+    Lanes lanes;
+    int64_t version = -1;
+  };
+
+ public:
+  // Binds variables until it ends, and then gives them back their old values.
+  class Scope {
+   public:
+    explicit Scope(Evaluator& evaluator) : evaluator_(evaluator) {}
+    Scope(const Scope&) = delete;
+    ~Scope();
+
+    void bind(language::VarId variable, Lanes lanes);
+
+   private:
+    Evaluator& evaluator_;
+    std::vector<std::pair<language::VarId, Versioned>> shadowed_;
+  };
+
+  explicit Evaluator(const Call& call);
+
+  // The node's free variables must be bound to rows that are uniform or of one size.
+  Lanes evaluate(language::NodeId id);
+  std::vector<Lanes> evaluate(std::span<const language::NodeId> ids);
+
+  // Changes whenever one of the node's free variables does.
+  int64_t version_of(language::NodeId id) const;
+
+ private:
+  // For each lane, or once for all, the address of a Dot operand's adjacent elements.
+  struct OperandRows {
+    std::vector<const void*> rows;
+    std::vector<std::byte> storage;
+  };
+
+  Lanes compute(language::NodeId id);
+  Lanes select(const language::Node& node);
+  Lanes call_let(const language::Node& node);
+  Lanes run_let(const language::Let& let, std::span<const Lanes> arguments);
+
+  // In reductions.cpp.
+  int lanes_of(language::NodeId id) const;
+  bool repeats_previous_lane(language::NodeId id, int lane) const;
+  void bind_lane(Scope& scope, language::NodeId id, int lane);
+  Lanes terms_at(const language::Node& reduction, Lanes positions);
+  Lanes reduce_term_by_term(language::NodeId id);
+  Lanes reduce_lane_by_lane(language::NodeId id);
+  Lanes dot(const language::Node& node);
+  OperandRows operand_rows(language::NodeId id, language::VarId variable);
+  OperandRows rows_in_place(const language::Node& load, language::VarId variable);
+
+  const Call& call_;
+  const language::Program& program_;
+  std::vector<Versioned> variables_;
+  std::vector<Versioned> values_;  // The latest of each node.
+  int64_t clock_ = 0;
+
+  std::vector<bool> let_reduces_;  // Such lets are worth remembering.
+  std::map<std::vector<Word>, Lanes> let_values_;
+  size_t remembered_words_ = 0;
+};
+
+}  // namespace isobit::reference

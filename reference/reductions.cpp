@@ -1,0 +1,173 @@
+// The evaluator's reductions. These only gather terms: operations.h and dot.h combine them.
+#include <algorithm>
+#include <array>
+
+#include "reference/dot.h"
+#include "reference/evaluator.h"
+#include "reference/memory.h"
+#include "reference/operations.h"
+#include "support/arithmetic.h"
+#include "support/thread_pool.h"
+
+namespace isobit::reference {
+namespace {
+
+using language::Node;
+using language::NodeId;
+using language::Op;
+using language::VarId;
+
+constexpr int64_t kProductsPerTask = int64_t{1} << 20;
+
+VarId variable_of(const Node& reduction) { return static_cast<VarId>(reduction.value); }
+
+// Whether the load runs along adjacent elements as the variable does, and stays inside the tensor.
+bool is_contiguous(const Call& call, const Node& load, VarId variable) {
+  if (load.op != Op::Load) return false;
+  const TensorView& tensor = call.tensors[load.value];
+  int moving_axes = 0;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (!call.program.depends_on(load.operands[axis], variable)) continue;
+    if (call.program[load.operands[axis]].op != Op::Var || tensor.strides[axis] != 1 ||
+        tensor.shape[axis] < call.extent_of(variable)) {
+      return false;
+    }
+    ++moving_axes;
+  }
+  return moving_axes == 1;
+}
+
+}  // namespace
+
+int Evaluator::lanes_of(NodeId id) const {
+  int lanes = 1;
+  for (const VarId variable : program_.free_variables(id)) {
+    lanes = std::max(lanes, variables_[variable].lanes.size());
+  }
+  return lanes;
+}
+
+bool Evaluator::repeats_previous_lane(NodeId id, int lane) const {
+  return lane > 0 && std::ranges::all_of(program_.free_variables(id), [&](VarId variable) {
+           return variables_[variable].lanes[lane] == variables_[variable].lanes[lane - 1];
+         });
+}
+
+// Makes the node uniform, which frees the lanes for its own variable.
+void Evaluator::bind_lane(Scope& scope, NodeId id, int lane) {
+  for (const VarId variable : program_.free_variables(id)) {
+    const Lanes& lanes = variables_[variable].lanes;
+    if (lanes.size() > 1) scope.bind(variable, Lanes(lanes[lane]));
+  }
+}
+
+Lanes Evaluator::terms_at(const Node& reduction, Lanes positions) {
+  Scope scope(*this);
+  scope.bind(variable_of(reduction), std::move(positions));
+  const Lanes included = evaluate(reduction.operands[0]);
+  const Word identity = identity_of(reduction);
+  if (included.none()) return Lanes(identity);
+  Lanes terms = evaluate(reduction.operands[1]);
+  if (included.all()) return terms;
+  Lanes chosen = Lanes::unset(included.size());
+  for (int i = 0; i < chosen.size(); ++i) chosen.begin()[i] = included[i] ? terms[i] : identity;
+  return chosen;
+}
+
+// For a few terms in many lanes.
+Lanes Evaluator::reduce_term_by_term(NodeId id) {
+  const Node& node = program_[id];
+  std::vector<Lanes> rows(call_.extent_of(variable_of(node)));
+  for (size_t k = 0; k < rows.size(); ++k) rows[k] = terms_at(node, Lanes(static_cast<Word>(k)));
+  Lanes results = Lanes::unset(common_size(rows));
+  std::vector<Word> terms(rows.size());
+  for (int lane = 0; lane < results.size(); ++lane) {
+    for (size_t k = 0; k < rows.size(); ++k) terms[k] = rows[k][lane];
+    results.begin()[lane] = reduce(node, terms);
+  }
+  return results;
+}
+
+Lanes Evaluator::reduce_lane_by_lane(NodeId id) {
+  const Node& node = program_[id];
+  const int64_t extent = call_.extent_of(variable_of(node));
+  Lanes results = Lanes::unset(lanes_of(id));
+  std::vector<Word> terms(extent);
+  for (int lane = 0; lane < results.size(); ++lane) {
+    if (repeats_previous_lane(id, lane)) {
+      results.begin()[lane] = results[lane - 1];
+      continue;
+    }
+    Scope scope(*this);
+    bind_lane(scope, id, lane);
+    for (int64_t first = 0; first < extent; first += kMaxLanes) {
+      const Lanes positions = Lanes::counting(first, extent);
+      const Lanes row = terms_at(node, positions);
+      for (int i = 0; i < positions.size(); ++i) terms[first + i] = row[i];
+    }
+    results.begin()[lane] = reduce(node, terms);
+  }
+  return results;
+}
+
+Evaluator::OperandRows Evaluator::rows_in_place(const Node& load, VarId variable) {
+  const TensorView& tensor = call_.tensors[load.value];
+  Scope scope(*this);
+  scope.bind(variable, Lanes(0));
+  OperandRows operand;
+  for (const Word offset : locate(tensor, evaluate(load.operands))) {
+    if (offset == kNowhere) {
+      operand.storage.resize(call_.extent_of(variable) * size_of(tensor.dtype));
+      operand.rows.push_back(operand.storage.data());
+    } else {
+      operand.rows.push_back(static_cast<const std::byte*>(tensor.data) + offset);
+    }
+  }
+  return operand;
+}
+
+Evaluator::OperandRows Evaluator::operand_rows(NodeId id, VarId variable) {
+  if (is_contiguous(call_, program_[id], variable)) return rows_in_place(program_[id], variable);
+  const std::array<int64_t, 2> shape{lanes_of(id), call_.extent_of(variable)};
+  const DType dtype = program_[id].type.dtype;
+  OperandRows operand{.storage = std::vector<std::byte>(shape[0] * shape[1] * size_of(dtype))};
+  const auto copy = TensorView::compact(operand.storage.data(), dtype, shape);
+  for (int lane = 0; lane < shape[0]; ++lane) {
+    Scope outer(*this);
+    bind_lane(outer, id, lane);
+    for (int64_t first = 0; first < shape[1]; first += kMaxLanes) {
+      const std::array indices{Lanes(lane), Lanes::counting(first, shape[1])};
+      Scope inner(*this);
+      inner.bind(variable, indices[1]);
+      store(copy, locate(copy, indices), Lanes(1), evaluate(id));
+    }
+    operand.rows.push_back(operand.storage.data() + lane * shape[1] * size_of(dtype));
+  }
+  return operand;
+}
+
+Lanes Evaluator::dot(const Node& node) {
+  const int64_t extent = call_.extent_of(variable_of(node));
+  if (extent == 0) return Lanes(as_word(0));
+  const DType dtype = program_[node.operands[0]].type.dtype;
+  OperandRows a = operand_rows(node.operands[0], variable_of(node));
+  OperandRows b = operand_rows(node.operands[1], variable_of(node));
+  // Every unit's rule is symmetric.
+  if (a.rows.size() > b.rows.size()) std::swap(a, b);
+
+  const int64_t lanes = std::ssize(b.rows);
+  const int64_t width = a.rows.size() == 1 ? kDotWidth : 1;
+  std::vector<float> sums(lanes);
+  const auto run_groups = [&](int64_t first_group, int64_t last_group) {
+    for (int64_t lane = first_group * width; lane < last_group * width; lane += width) {
+      const auto rows = std::span(b.rows).subspan(lane, std::min(width, lanes - lane));
+      dot_rows(call_.unit, dtype, a.rows[width == 1 ? lane : 0], rows, extent, &sums[lane]);
+    }
+  };
+  parallel_for(ceil_div(lanes, width), ceil_div(kProductsPerTask, extent * kDotWidth), run_groups);
+  Lanes results = Lanes::unset(static_cast<int>(lanes));
+  std::ranges::transform(sums, results.begin(), as_word);
+  return results;
+}
+
+}  // namespace isobit::reference

@@ -1,0 +1,141 @@
+#include "reference/reference.h"
+
+#include <algorithm>
+
+#include "reference/evaluator.h"
+#include "reference/memory.h"
+#include "support/arithmetic.h"
+#include "support/error.h"
+#include "support/thread_pool.h"
+
+namespace isobit::reference {
+namespace {
+
+using language::NodeId;
+using language::Op;
+using language::Store;
+
+// The points of a store, in lexicographic order, as rows along its last variable.
+class Points {
+ public:
+  // `sample` lists the values of the first variable, unless it is null.
+  Points(const Call& call, const Store& store, const std::vector<int64_t>* sample)
+      : variables_(store.variables), sample_(sample) {
+    for (const language::VarId variable : variables_) extents_.push_back(call.extent_of(variable));
+    if (sample && !extents_.empty()) extents_[0] = std::ssize(*sample);
+  }
+
+  int64_t rows_per_line() const {
+    return extents_.empty() ? 1 : ceil_div(extents_.back(), kMaxLanes);
+  }
+
+  int64_t rows() const {
+    int64_t rows = rows_per_line();
+    for (size_t axis = 0; axis + 1 < extents_.size(); ++axis) rows *= extents_[axis];
+    return rows;
+  }
+
+  void bind_row(Evaluator::Scope& scope, int64_t row) const {
+    int64_t line = row / rows_per_line();
+    for (size_t axis = extents_.size(); axis-- > 0;) {
+      const bool last = axis + 1 == extents_.size();
+      Lanes lanes = last ? Lanes::counting(row % rows_per_line() * kMaxLanes, extents_[axis])
+                         : Lanes(line % extents_[axis]);
+      if (!last) line /= extents_[axis];
+      if (axis == 0 && sample_) {
+        for (Word& position : lanes) position = (*sample_)[position];
+      }
+      scope.bind(variables_[axis], std::move(lanes));
+    }
+  }
+
+ private:
+  const std::vector<language::VarId>& variables_;
+  const std::vector<int64_t>* sample_;
+  std::vector<int64_t> extents_;
+};
+
+struct Writes {
+  Lanes offsets;
+  Lanes conditions;
+  Lanes values;
+};
+
+// Hands the writes of each of the rows [first, last) to `sink`, in order.
+void evaluate_rows(const Call& call, const Store& store, const Points& points, int64_t first,
+                   int64_t last, FunctionRef<void(const Writes&)> sink) {
+  Evaluator evaluator(call);
+  for (int64_t row = first; row < last; ++row) {
+    Evaluator::Scope scope(evaluator);
+    points.bind_row(scope, row);
+    const Lanes conditions = evaluator.evaluate(store.condition);
+    if (conditions.none()) continue;
+    sink({locate(call.tensors[store.tensor], evaluator.evaluate(store.indices)), conditions,
+          evaluator.evaluate(store.value)});
+  }
+}
+
+void commit(const TensorView& tensor, const Writes& writes) {
+  store(tensor, writes.offsets, writes.conditions, writes.values);
+}
+
+bool reads(const language::Program& program, language::TensorId tensor) {
+  for (NodeId id = 0; id < program.node_count(); ++id) {
+    if (program[id].op == Op::Load && program[id].value == tensor) return true;
+  }
+  return false;
+}
+
+// One thread writes in order, so the highest point wins. Every point reads the old contents.
+void run_scatter(const Call& call, const Store& store) {
+  const Points points(call, store, nullptr);
+  const TensorView& tensor = call.tensors[store.tensor];
+  const bool defer = reads(call.program, store.tensor);
+  std::vector<Writes> deferred;
+  parallel_for(1, [&](int64_t) {
+    evaluate_rows(call, store, points, 0, points.rows(), [&](const Writes& writes) {
+      defer ? deferred.push_back(writes) : commit(tensor, writes);
+    });
+  });
+  for (const Writes& writes : deferred) commit(tensor, writes);
+}
+
+// A line's rows share their reductions, so one thread takes a short line whole.
+void run_store(const Call& call, const Store& store, const std::vector<int64_t>* sample) {
+  constexpr int64_t kLongestTask = 64;
+  const Points points(call, store, sample);
+  const int64_t task = std::clamp<int64_t>(points.rows_per_line(), 1, kLongestTask);
+  parallel_for(ceil_div(points.rows(), task), 1, [&](int64_t first, int64_t last) {
+    evaluate_rows(call, store, points, first * task, std::min(last * task, points.rows()),
+                  [&](const Writes& writes) { commit(call.tensors[store.tensor], writes); });
+  });
+}
+
+// A row that ran twice would update an inout twice.
+std::vector<int64_t> distinct(std::vector<int64_t> rows) {
+  std::ranges::sort(rows);
+  rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
+  return rows;
+}
+
+}  // namespace
+
+void interpret(const language::Program& program, std::span<const TensorView> tensors,
+               std::span<const int64_t> dyn, const Options& options) {
+  ISOBIT_ASSERT(tensors.size() == program.tensors.size());
+  ISOBIT_ASSERT(dyn.size() == program.dyn_sizes.size());
+  if (options.check_indices) check_indices(program, tensors, dyn, options.unit);
+  const Call call{program, tensors, dyn, options.unit};
+  for (const Store& store : program.stores) {
+    if (is_scatter(program, store)) {
+      run_scatter(call, store);
+    } else if (store.tensor < std::ssize(options.rows) && options.rows[store.tensor]) {
+      const std::vector<int64_t> sample = distinct(*options.rows[store.tensor]);
+      run_store(call, store, &sample);
+    } else {
+      run_store(call, store, nullptr);
+    }
+  }
+}
+
+}  // namespace isobit::reference
