@@ -1,0 +1,64 @@
+// templates/dot/hopper.cuh, over calls.h. The emulator has one view of memory and no caches, so
+// proxy fences and cache hints do nothing.
+
+DEVICE void cluster_barrier() { emulate_cluster_barrier(); }
+
+using Barrier = u64;
+
+DEVICE void init_barrier(Barrier* barrier, int arrivals) {
+  emulate_init_barrier(barrier, arrivals);
+}
+DEVICE void publish_barriers() {}
+DEVICE void arrive(Barrier* barrier) { emulate_arrive(barrier, 0); }
+DEVICE void arrive_at(Barrier* barrier, int rank) { emulate_arrive_at(barrier, rank); }
+DEVICE void arrive_expecting(Barrier* barrier, int bytes) { emulate_arrive(barrier, bytes); }
+DEVICE void arrive_after_copies(Barrier* barrier) { emulate_arrive_after_copies(barrier); }
+DEVICE void wait_for_phase(Barrier* barrier, int parity) {
+  emulate_wait_for_phase(barrier, parity);
+}
+
+struct TensorMap;  // A codegen::EmulatedTensorMap.
+
+DEVICE void prefetch_map(const TensorMap*) {}
+DEVICE u64 cache_policy(bool) { return 0; }
+
+template <int kBlocks>
+DEVICE void copy_box(Piece* to, const TensorMap* map, int x, int y, int z, Barrier* barrier, u64) {
+  emulate_copy_box(to, map, x, y, z, barrier, kBlocks);
+}
+
+template <int kRegisters>
+DEVICE void shrink_registers() {
+  emulate_set_registers(kRegisters, false);
+}
+
+template <int kRegisters>
+DEVICE void grow_registers() {
+  emulate_set_registers(kRegisters, true);
+}
+
+DEVICE u64 describe_operand(const Piece* start, int band_bytes) {
+  if (band_bytes % 16 != 0) emulate_fault("an operand's bands are not 16-byte aligned");
+  return 1ull << 62 | u64(band_bytes / 16) << 32 | shared_address(start) / 16;
+}
+
+DEVICE void show_copies_to_matrix_unit() {}
+DEVICE void begin_multiplies() { emulate_begin_multiplies(); }
+DEVICE void commit_multiplies() { emulate_commit_multiplies(); }
+
+template <int kPending>
+DEVICE void wait_for_multiplies() {
+  emulate_wait_for_multiplies(kPending);
+}
+
+DEVICE void pin(float&) {}
+
+template <Format kFormat, int kWidth>
+DEVICE void multiply_async(float* sums, u64 a, u64 b, bool accumulate) {
+  static_assert(kWidth % 8 == 0 && kWidth >= 8 && kWidth <= 256);
+  emulate_multiply_async(kFormat == Format::BF16, kWidth, sums, a, b, accumulate);
+}
+
+DEVICE void store_matrices_transposed(Piece* row, const u32 (&from)[4]) {
+  emulate_store_matrices_transposed(row, from);
+}

@@ -1,0 +1,81 @@
+#include "tests/emulator/template_compiler.h"
+
+#include <filesystem>
+
+#include "support/error.h"
+#include "support/files.h"
+#include "support/hash.h"
+#include "support/shared_library.h"
+#include "templates/templates.h"
+#include "tests/common/process.h"
+
+namespace isobit::emulator {
+namespace {
+
+// Unoptimised, since a kernel compiles for longer than it runs.
+const std::vector<std::string> kCommand = {"clang++-22",
+                                           "-std=c++20",
+                                           "-O0",
+                                           "-w",
+                                           "-nostdinc",
+                                           "-nostdlib",
+                                           "-shared",
+                                           "-fPIC",
+                                           "-fuse-ld=lld",
+                                           "-Wl,-Bsymbolic",
+                                           "-fno-exceptions",
+                                           "-fno-math-errno",
+                                           "-ffp-contract=off",
+                                           "-ftrivial-auto-var-init=pattern",
+                                           "-fsanitize=alignment,array-bounds",
+                                           "-fsanitize-minimal-runtime",
+                                           "-fno-sanitize-recover=all",
+                                           "-fno-sanitize-link-runtime"};
+
+std::string emulator_file(std::string_view name) {
+  return read_file(fmt::format("tests/emulator/{}", name), 1 << 20);
+}
+
+std::string intrinsics(const Target& target) {
+  std::string text = fmt::format("{}{}constexpr int kWave = {};\n{}", emulator_file("calls.h"),
+                                 templates::file("dot/types.cuh"), target.wave,
+                                 emulator_file("device/common.cuh"));
+  if (target.vendor == Vendor::Amd) return text + emulator_file("device/hip.cuh");
+  text += emulator_file("device/cuda.cuh");
+  return target.version == 90 ? text + emulator_file("device/hopper.cuh") : text;
+}
+
+void build_library(const std::string& source, const std::string& stem) {
+  const FileLock lock(stem + ".lock");
+  if (std::filesystem::exists(stem + ".so")) return;
+  write_file(stem + ".cpp", source);
+  std::vector<std::string> command = kCommand;
+  command.insert(command.end(), {stem + ".cpp", "-o", stem + ".so"});
+  const testing::ProcessResult result = testing::run_process(command);
+  if (result.status != 0) {
+    fail(ErrorKind::Internal, "a template doesn't compile for the emulator:\n{}", result.output);
+  }
+}
+
+}  // namespace
+
+codegen::EmulatedFunction compile_template(std::string_view source, std::string_view symbol,
+                                           const Target& target) {
+  std::string text = "//";
+  for (const std::string& word : kCommand) text += " " + word;
+  text += fmt::format("\n{}{}", intrinsics(target), source);
+
+  const std::filesystem::path folder =
+      std::filesystem::read_symlink("/proc/self/exe").parent_path() / "emulated";
+  std::filesystem::create_directories(folder);
+  const std::string stem = folder / hash_bytes(text);
+  build_library(text, stem);
+
+  const std::optional<SharedLibrary> library = SharedLibrary::open({stem + ".so"});
+  if (!library) fail(ErrorKind::Internal, "the emulator can't load {}.so", stem);
+  codegen::EmulatedFunction function = nullptr;
+  library->require(function, std::string(symbol).c_str());
+  return function;
+}
+
+}  // namespace isobit::emulator
