@@ -24,18 +24,30 @@ constexpr int kTileLength = 32;
 
 // One stretch of k, filled up with zeros, and transposed so that a vector holds one k of each row.
 struct Tile {
+  using Words = std::array<uint32_t, kDotWidth * kTileLength / 2>;
+
   std::array<uint16_t, kTileLength> shared;
-  std::array<PerRow<uint32_t>, kTileLength / 2> pairs;
+  Words pairs;
 
   [[gnu::always_inline]] void fill(const void* shared_row, std::span<const void* const> rows,
                                    int64_t first, int64_t length) {
-    PerRow<std::array<uint32_t, kTileLength / 2>> lines;
     copy_line(shared.data(), shared_row, first, length);
     for (size_t row = 0; row < kDotWidth; ++row) {
-      copy_line(lines[row].data(), rows[std::min(row, rows.size() - 1)], first, length);
+      copy_line(&pairs[row * kTileLength / 2], rows[std::min(row, rows.size() - 1)], first, length);
     }
-    for (int pair = 0; pair < kTileLength / 2; ++pair) {
-      for (int row = 0; row < kDotWidth; ++row) pairs[pair][row] = lines[row][pair];
+    // Four perfect shuffles transpose 16 by 16 words, and each is a few vector permutes.
+    Words spare;
+    shuffle(pairs, spare);
+    shuffle(spare, pairs);
+    shuffle(pairs, spare);
+    shuffle(spare, pairs);
+  }
+
+  [[gnu::always_inline]] static void shuffle(const Words& from, Words& to) {
+    ISOBIT_LOOP_OVER_LANES
+    for (size_t i = 0; i < from.size() / 2; ++i) {
+      to[2 * i] = from[i];
+      to[2 * i + 1] = from[from.size() / 2 + i];
     }
   }
 
@@ -50,7 +62,9 @@ struct Tile {
     }
   }
 
-  uint32_t element(int k, int row) const { return pairs[k / 2][row] >> (k % 2 * 16) & 0xffff; }
+  uint32_t element(int k, int row) const {
+    return pairs[k / 2 * kDotWidth + row] >> (k % 2 * 16) & 0xffff;
+  }
 };
 
 // These exponents are far enough from the real ones to show through the sum of any two.
