@@ -29,17 +29,22 @@ struct TableEntry {
   std::string schedule;
   double microseconds = 0;
   double default_microseconds = 0;
+  double floor_microseconds = 0;  // The hardware's limit.
+  int64_t bits_compared = 0;
   // The other candidates' schedules and times, for reports. It may be empty.
   std::map<std::string, double> candidates;
 
   friend bool operator==(const TableEntry&, const TableEntry&) = default;
 };
 
+inline constexpr std::string_view kTableSuffix = ".jsonl";
+
 class Table {
  public:
-  // Throws ErrorKind::Argument, naming `origin` and the line, if it is damaged or too new.
-  static Table parse(std::string_view text, std::string_view origin);
-  static Table read(const std::string& path);
+  // Throws ErrorKind::Argument, naming `origin` and the line, if it is damaged or too new. Given
+  // `damage`, it passes over damaged lines instead, and describes the first of them there.
+  static Table parse(std::string_view text, std::string_view origin, std::string* damage = nullptr);
+  static Table read(const std::string& path, std::string* damage = nullptr);
   std::string text() const;
 
   const std::map<TableKey, TableEntry>& entries() const { return entries_; }

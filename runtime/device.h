@@ -31,12 +31,18 @@ struct DeviceInfo {
 // "sm_90a-132": the architecture and the processor count, which unlike a name survive
 // virtualisation.
 std::string sku_of(const Target& target);
+// Reads a SKU, or a target's name, which stands for its typical SKU; "host" is this machine.
+Target parse_sku(std::string_view text);
 
 // Loaded code. Each device has its own subclass.
 class Function {
  public:
   virtual ~Function() = default;
 };
+
+// What one launch may have. A GPU's parameters must fit in 4 KiB.
+inline constexpr int kMaxLaunchArguments = 512;
+inline constexpr int kMaxTensorMaps = 8;
 
 struct Launch {
   const Function& function;
@@ -52,7 +58,7 @@ class Recording {
  public:
   virtual ~Recording() = default;
 
-  // Runs it, waits, and returns the device's time in microseconds.
+  // Runs it on the default stream, waits, and returns the device's time in microseconds.
   virtual double replay() = 0;
 };
 
@@ -70,9 +76,10 @@ class Device {
   virtual void* allocate(size_t bytes);
   virtual void release(void* memory) noexcept;
 
-  // These three run in order on the stream, and only fill() may return before it is done.
+  // These run in order on the stream. The first two wait until they are done.
   virtual void upload(void* to, const void* from_host, size_t bytes, Stream stream);
   virtual void download(void* to_host, const void* from, size_t bytes, Stream stream);
+  virtual void copy(void* to, const void* from, size_t bytes, Stream stream);
   virtual void fill(void* to, uint8_t byte, size_t bytes, Stream stream);
 
   virtual Stream create_stream() { return nullptr; }

@@ -22,13 +22,22 @@ struct Specialization {
 
 const language::Definition& definition_of(const Kernel& kernel);
 
+// The stride that code is given. On an axis of length 1 frameworks leave any value, which would
+// make one call look like many; this has the one that would follow from the next axis.
+int64_t effective_stride(const TensorView& view, int axis);
+
 // What code may assume of a view.
 codegen::Layout layout_of(const TensorView& view);
+
+// Whether code for `other` can serve a view with this layout.
+bool is_as_good(codegen::Layout layout, codegen::Layout other);
 
 // For compact, aligned tensors, unless `views` has one for each of the first parameters.
 // `bindings` must be complete but for the dyn sizes: language::bind() gives them from views.
 Specialization specialize(const language::Definition& kernel, const Bindings& bindings,
                           const Target& target, std::span<const TensorView> views = {});
+
+Bindings without_dyn_sizes(Bindings bindings, const Signature& signature);
 
 // A compact view of one of a program's tensors, with no data.
 TensorView compact_view(const language::Program& program, language::TensorId tensor,

@@ -106,14 +106,20 @@ void write_file(const std::string& path, std::string_view bytes) {
   fail_to_write(path, error);
 }
 
-void make_private_folder(const std::string& path) {
-  struct stat status{};
-  if (::stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode)) return;
+void append_to_file(const std::string& path, std::string_view header, std::string_view bytes) {
+  const FileLock lock(path + ".lock");
+  struct stat old{};
+  const bool is_new = ::stat(path.c_str(), &old) != 0 || old.st_size == 0;
+  const std::string added = std::string(is_new ? header : "").append(bytes);
+  if (!write_all(path, O_CREAT | O_APPEND, added)) fail_to_write(path, errno);
+}
+
+void make_folder(const std::string& path, unsigned mode) {
+  if (::mkdir(path.c_str(), mode) == 0 || errno != ENOENT) return;
   const size_t slash = path.find_last_of('/');
-  if (slash != std::string::npos && slash > 0) make_private_folder(path.substr(0, slash));
-  if (::mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) {
-    fail(ErrorKind::Environment, "can't make the folder {}: {}", path, last_error());
-  }
+  if (slash == std::string::npos || slash == 0) return;
+  make_folder(path.substr(0, slash), mode);
+  ::mkdir(path.c_str(), mode);
 }
 
 FileLock::FileLock(std::string path) : path_(std::move(path)) {

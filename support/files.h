@@ -23,8 +23,11 @@ std::string read_text_file(const std::string& path, int64_t max_bytes);
 // and ErrorKind::Environment if the disk refuses.
 void write_file(const std::string& path, std::string_view bytes);
 
-// Makes a folder and its parents, for this user alone. Throws ErrorKind::Environment.
-void make_private_folder(const std::string& path);
+// Adds to a file, which starts with `header` if it is new. Throws as write_file() does.
+void append_to_file(const std::string& path, std::string_view header, std::string_view bytes);
+
+// Makes a folder and its parents if it can. If it can't, a write there gives the error.
+void make_folder(const std::string& path, unsigned mode = 0777);
 
 // Waits until no other thread or process holds the lock named `path`. A holder that dies lets go.
 // Where the file can't be made or locked, nothing is held: locks only save work and lost updates.

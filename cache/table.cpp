@@ -1,0 +1,154 @@
+#include "cache/table.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <tuple>
+
+#include "cache/archive.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/text.h"
+
+namespace isobit::cache {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kVersion = 1;
+constexpr std::string_view kFormat = "isobit-table";
+constexpr int64_t kMaxFileBytes = 256 << 20;
+
+std::string line_of(const TableEntry& entry) {
+  Json line = Json::object();
+  line["kernel"] = entry.kernel;
+  line["bindings"] = entry.bindings;
+  line["sku"] = entry.key.sku;
+  line["bucket"] = entry.key.bucket;
+  line["aligned"] = entry.key.aligned;
+  line["schedule"] = entry.schedule;
+  line["microseconds"] = entry.microseconds;
+  line["default_microseconds"] = entry.default_microseconds;
+  line["floor_microseconds"] = entry.floor_microseconds;
+  line["bits_compared"] = entry.bits_compared;
+  line["program"] = entry.key.program;
+  if (!entry.candidates.empty()) line["candidates"] = entry.candidates;
+  return line.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+TableEntry entry_of(const Json& line) {
+  TableEntry entry;
+  line.at("sku").get_to(entry.key.sku);
+  line.at("program").get_to(entry.key.program);
+  line.at("aligned").get_to(entry.key.aligned);
+  line.at("bucket").get_to(entry.key.bucket);
+  line.at("schedule").get_to(entry.schedule);
+  entry.kernel = line.value("kernel", "");
+  entry.bindings = line.value("bindings", "");
+  entry.microseconds = line.value("microseconds", 0.0);
+  entry.default_microseconds = line.value("default_microseconds", 0.0);
+  entry.floor_microseconds = line.value("floor_microseconds", 0.0);
+  entry.bits_compared = line.value("bits_compared", int64_t{0});
+  if (line.contains("candidates")) line.at("candidates").get_to(entry.candidates);
+  return entry;
+}
+
+// What is wrong with a line, in a reader's words rather than the library's.
+std::string_view reason(const Json::exception& error) {
+  const std::string_view text = error.what();
+  return text.substr(text.find("] ") + 2);
+}
+
+bool is_header(const Json& line, std::string_view origin) {
+  if (!line.contains("format") || line.at("format").get<std::string>() != kFormat) return false;
+  const auto version = line.at("version").get<int64_t>();
+  if (version > kVersion) throw NewerFormat(origin, "table", version);
+  return true;
+}
+
+bool is_near(int64_t size, int64_t other) { return size / 2 <= other && other / 2 <= size; }
+
+}  // namespace
+
+Table Table::parse(std::string_view text, std::string_view origin, std::string* damage) {
+  const auto report = [&](const std::string& problem) {
+    if (!damage) throw Error(ErrorKind::Argument, problem);
+    if (damage->empty()) *damage = problem;
+  };
+  Table table;
+  bool has_header = false;
+  int number = 0;
+  for (const std::string_view line : split(text, '\n')) {
+    ++number;
+    if (line.empty()) continue;
+    try {
+      const Json object = Json::parse(line);
+      // A header may come again, so that tables can be joined end to end.
+      if (is_header(object, origin)) {
+        has_header = true;
+      } else if (has_header) {
+        table.set(entry_of(object));
+      }
+    } catch (const Json::exception& error) {
+      if (has_header) report(fmt::format("{}:{} is damaged: {}", origin, number, reason(error)));
+    }
+    if (!has_header) break;
+  }
+  if (!has_header) {
+    report(fmt::format("{} is not a tuning table: its first line must name the format {}", origin,
+                       kFormat));
+  }
+  return table;
+}
+
+Table Table::read(const std::string& path, std::string* damage) {
+  return parse(read_text_file(path, kMaxFileBytes), path, damage);
+}
+
+std::string Table::text() const {
+  std::string text = fmt::format("{{\"format\":\"{}\",\"version\":{}}}\n", kFormat, kVersion);
+  for (const auto& [key, entry] : entries_) text.append(line_of(entry)).append("\n");
+  return text;
+}
+
+const TableEntry* Table::find(const TableKey& key) const {
+  const auto found = entries_.find(key);
+  return found == entries_.end() ? nullptr : &found->second;
+}
+
+std::vector<const TableEntry*> Table::neighbours(const TableKey& key) const {
+  std::vector<const TableEntry*> near;
+  for (auto it = entries_.lower_bound({key.sku, key.program, key.aligned}); it != entries_.end();
+       ++it) {
+    const TableKey& other = it->first;
+    if (other.sku != key.sku || other.program != key.program || other.aligned != key.aligned) break;
+    if (std::ranges::equal(other.bucket, key.bucket, is_near)) near.push_back(&it->second);
+  }
+  // Of two that are as near, the larger bucket's schedule has room for all of this one's sizes.
+  const auto distance = [&](const TableEntry* entry) {
+    std::pair<int, int> differing_and_smaller;
+    for (size_t i = 0; i < key.bucket.size(); ++i) {
+      differing_and_smaller.first += entry->key.bucket[i] != key.bucket[i];
+      differing_and_smaller.second += entry->key.bucket[i] < key.bucket[i];
+    }
+    return differing_and_smaller;
+  };
+  std::ranges::stable_sort(near, {}, distance);
+  return near;
+}
+
+void Table::set(TableEntry entry) {
+  const TableKey key = entry.key;
+  entries_.insert_or_assign(key, std::move(entry));
+}
+
+void Table::merge(const Table& other) {
+  const auto rank = [](const TableEntry& entry) {
+    return std::tuple(entry.microseconds, line_of(entry));
+  };
+  for (const auto& [key, entry] : other.entries_) {
+    const TableEntry* held = find(key);
+    if (!held || rank(entry) < rank(*held)) set(entry);
+  }
+}
+
+}  // namespace isobit::cache
