@@ -75,6 +75,11 @@ NodeId Program::boolean(bool value) { return add({Op::Const, {Type::Bool}, value
 
 NodeId Program::variable(VarId id) { return add({Op::Var, {Type::Int}, id}); }
 
+VarId Program::add_variable(Variable variable) {
+  variables.push_back(std::move(variable));
+  return static_cast<VarId>(variables.size()) - 1;
+}
+
 NodeId Program::apply(Op op, std::vector<NodeId> operands, Span span) {
   const Type type = result_type(*this, op, operands);
   return add({.op = op, .type = type, .operands = std::move(operands), .span = span});
@@ -136,8 +141,7 @@ NodeId substitute(Program& program, NodeId root, const std::unordered_map<VarId,
   for (auto id = nodes.rbegin(); id != nodes.rend(); ++id) {
     if (!is_reduction(program[*id].op) || !changes(*id)) continue;
     const auto bound = static_cast<VarId>(program[*id].value);
-    program.variables.push_back(Variable(program.variables[bound]));
-    replacements[bound] = program.variable(static_cast<VarId>(program.variables.size()) - 1);
+    replacements[bound] = program.variable(program.add_variable(program.variables[bound]));
   }
 
   std::unordered_map<NodeId, NodeId> rebuilt;

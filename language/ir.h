@@ -145,6 +145,7 @@ class Program {
   NodeId integer(int64_t value);
   NodeId boolean(bool value);
   NodeId variable(VarId id);
+  VarId add_variable(Variable variable);
   // Any operation whose type follows from its operands: from Widen to Select, except Narrow.
   NodeId apply(Op op, std::vector<NodeId> operands, Span span = {});
 

@@ -1,0 +1,275 @@
+#include "language/resolve.h"
+
+#include <set>
+
+#include "language/builtins.h"
+#include "language/spelling.h"
+#include "support/error.h"
+
+namespace isobit::language {
+namespace {
+
+struct Symbol {
+  enum Kind : uint8_t { Value, Type, Let, Input, InOut, Output } kind = Value;
+  size_t rank = 0;
+};
+
+std::string count_of(size_t count, std::string_view one, std::string_view many) {
+  return fmt::format("{} {}", count, count == 1 ? one : many);
+}
+
+class Resolver {
+ public:
+  Resolver(const Source& source, const Library& library) : source_(source), library_(library) {}
+
+  void function(const FunctionSyntax& function) {
+    function_ = &function;
+    for (const Identifier& parameter : function.parameters) define(parameter, {});
+    for (const LetSyntax& local : function.locals) let(local);
+    check(function.result);
+  }
+
+  void kernel(const Signature& signature, KernelSyntax& kernel) {
+    for (const std::string& name : signature.type_parameters) scope_[name] = {Symbol::Type};
+    for (const std::string& name : signature.static_sizes) scope_[name] = {};
+    for (const std::string& name : signature.dyn_sizes) scope_[name] = {};
+    for (const ParameterSyntax& parameter : kernel.parameters) {
+      const auto kind = parameter.role == Role::Input   ? Symbol::Input
+                        : parameter.role == Role::InOut ? Symbol::InOut
+                                                        : Symbol::Output;
+      define(parameter.name, {kind, parameter.shape.size()});
+    }
+    for (const Expr& requirement : kernel.requirements) check(requirement);
+
+    size_t lets_done = 0;
+    for (StoreSyntax& next : kernel.stores) {
+      while (lets_done < next.lets_above) let(kernel.lets[lets_done++]);
+      store(next);
+    }
+    while (lets_done < kernel.lets.size()) let(kernel.lets[lets_done++]);
+    check_all_written(kernel);
+  }
+
+ private:
+  void define(const Identifier& name, Symbol symbol) {
+    if (scope_.emplace(name.text, symbol).second) return;
+    fail_at(source_, name.span, fmt::format("`{}` is already defined", name.text),
+            "choose another name");
+  }
+
+  void let(const LetSyntax& let) {
+    for (const Identifier& parameter : let.parameters) define(parameter, {});
+    check(let.body);
+    for (const Identifier& parameter : let.parameters) scope_.erase(parameter.text);
+    define(let.name, {Symbol::Let, let.parameters.size()});
+  }
+
+  void store(StoreSyntax& store) {
+    const Expr& target = store.target;
+    const Symbol symbol = look_up(target);
+    if (symbol.kind != Symbol::InOut && symbol.kind != Symbol::Output) {
+      fail_at(source_, target.span, fmt::format("`{}` can't be written", target.text),
+              symbol.kind == Symbol::Input ? "declare it `inout`, or write an output"
+                                           : "store to an output or an inout");
+    }
+    if (!written_.insert(target.text).second) {
+      fail_at(source_, target.span, fmt::format("`{}` is written twice", target.text),
+              "write it in one store, choosing its value with `if`");
+    }
+    check_rank(target, symbol);
+    for (const Expr& index : target.operands) find_variables(index, store.variables);
+    if (symbol.kind == Symbol::Output) check_covers_output(store);
+    for (const Expr& index : target.operands) check(index);
+    check(store.value);
+    check(store.condition);
+    for (const Identifier& variable : store.variables) scope_.erase(variable.text);
+  }
+
+  // The names in a store's indices that mean nothing else are its variables.
+  void find_variables(const Expr& index, std::vector<Identifier>& variables) {
+    std::set<std::string_view> reduced;
+    for_each_part(index, [&](const Expr& part) {
+      if (part.kind == Expr::Reduce) reduced.insert(part.operands[Expr::Variable].text);
+      if (part.kind != Expr::Name || scope_.contains(part.text)) return;
+      if (reduced.contains(part.text)) return;
+      variables.push_back({part.text, part.span});
+      define(variables.back(), {});
+    });
+  }
+
+  void check_covers_output(const StoreSyntax& store) const {
+    const std::string problem =
+        fmt::format("this leaves part of the output `{}` unwritten", store.target.text);
+    size_t axis = 0;
+    for (const Expr& index : store.target.operands) {
+      if (index.kind != Expr::Name || axis >= store.variables.size() ||
+          store.variables[axis++].text != index.text) {
+        fail_at(source_, index.span, problem,
+                "index each axis by a new variable, or make the tensor an `inout`");
+      }
+    }
+    if (store.condition.kind != Expr::Absent) {
+      fail_at(source_, store.condition.span, problem,
+              "choose the value with `if`, or make the tensor an `inout`");
+    }
+  }
+
+  void check_all_written(const KernelSyntax& kernel) const {
+    for (const ParameterSyntax& parameter : kernel.parameters) {
+      if (parameter.role == Role::Input || written_.contains(parameter.name.text)) continue;
+      fail_at(source_, parameter.name.span,
+              fmt::format("`{}` is never written", parameter.name.text),
+              parameter.role == Role::InOut ? "store to it, or drop `inout`" : "store to it");
+    }
+    if (written_.empty()) {
+      fail_at(source_, kernel.name.span, fmt::format("`{}` writes nothing", kernel.name.text),
+              "give it an output or an inout");
+    }
+  }
+
+  Symbol look_up(const Expr& use) const {
+    if (const auto found = scope_.find(use.text); found != scope_.end()) return found->second;
+    std::vector<std::string_view> known;
+    known.reserve(scope_.size());
+    for (const auto& entry : scope_) known.push_back(entry.first);
+    const char* remedy =
+        function_ != nullptr ? "a function sees only its own parameters; pass it in"
+        : use.kind == Expr::Name
+            ? "an index is bound by a store, a let, or a reduction such as sum(k: ...)"
+            : "declare it as a parameter, or with a `let` above this line";
+    fail_at(source_, use.span, fmt::format("unknown name `{}`", use.text),
+            suggest(use.text, known, remedy));
+  }
+
+  void check_rank(const Expr& use, Symbol symbol) const {
+    if (use.operands.size() == symbol.rank) return;
+    fail_at(
+        source_, use.span,
+        fmt::format("`{}` has {}, but is given {}", use.text, count_of(symbol.rank, "axis", "axes"),
+                    count_of(use.operands.size(), "index", "indices")),
+        "give it one index for each axis");
+  }
+
+  void check_read(const Expr& use) const {
+    const Symbol symbol = look_up(use);
+    if (symbol.kind == Symbol::Type) {
+      fail_at(source_, use.span, fmt::format("`{}` is a type, not a value", use.text),
+              fmt::format("to cast, write {}(value)", use.text));
+    }
+    if (symbol.kind == Symbol::Output) {
+      fail_at(source_, use.span, fmt::format("the output `{}` can't be read", use.text),
+              "name the value with `let`, and use that in both places");
+    }
+    check_rank(use, symbol);
+  }
+
+  [[noreturn]] void unknown_function(const Expr& call) const {
+    const std::string problem = fmt::format("unknown function `{}`", call.text);
+    if (scope_.contains(call.text)) {
+      fail_at(source_, call.span, problem, "index a tensor or a let with square brackets");
+    }
+    std::vector<std::string_view> known{"sum", "fold", "dot", "top"};
+    for (const Builtin& builtin : kBuiltins) known.push_back(builtin.name);
+    for (const DTypeInfo& info : kDTypes) known.push_back(info.name);
+    for (const Library* library = &library_; library != nullptr; library = library->prelude.get()) {
+      for (const auto& [name, function] : library->functions) {
+        if (find_function(library_, name).function != nullptr) known.push_back(name);
+      }
+    }
+    const auto spelt = parse_dtype(call.text);
+    fail_at(source_, call.span, problem,
+            suggest(spelt ? name_of(*spelt) : call.text, known, "define it with `fn`"));
+  }
+
+  size_t arity_of(const Expr& call) const {
+    const auto symbol = scope_.find(call.text);
+    const bool is_type = symbol != scope_.end() && symbol->second.kind == Symbol::Type;
+    if (is_type || dtype_named(call.text)) return 1;
+    if (const Builtin* builtin = find_builtin(call.text)) return builtin->arity;
+    const Callee callee = find_function(library_, call.text);
+    if (callee.function == nullptr) unknown_function(call);
+    if (function_ != nullptr && callee.library == &library_ &&
+        callee.function->name.span.offset >= function_->name.span.offset) {
+      fail_at(source_, call.span,
+              callee.function == function_
+                  ? fmt::format("`{}` calls itself", call.text)
+                  : fmt::format("`{}` is defined below its caller", call.text),
+              "functions are inlined, so there is no recursion: each calls only those above it");
+    }
+    return callee.function->parameters.size();
+  }
+
+  void check_call(const Expr& call) const {
+    const size_t arity = arity_of(call);
+    if (call.operands.size() == arity) return;
+    fail_at(source_, call.span,
+            fmt::format("`{}` takes {}, but is given {}", call.text,
+                        count_of(arity, "argument", "arguments"), call.operands.size()),
+            call.operands.size() < arity ? "add what is missing" : "remove the rest");
+  }
+
+  void check_reduction(const Expr& reduction) {
+    const auto& parts = reduction.operands;
+    const bool has_rank = reduction.text == "top";
+    check(parts[Expr::Extent]);
+    if (has_rank) check(parts[Expr::Rank]);
+    define({parts[Expr::Variable].text, parts[Expr::Variable].span}, {});
+    check(parts[Expr::Condition]);
+    check(parts[Expr::Term]);
+    if (!has_rank) check(parts[Expr::SecondTerm]);
+    scope_.erase(parts[Expr::Variable].text);
+  }
+
+  void check(const Expr& expr) {
+    if (expr.kind == Expr::Reduce) return check_reduction(expr);
+    if (expr.kind == Expr::Name || expr.kind == Expr::Index) check_read(expr);
+    if (expr.kind == Expr::Call) check_call(expr);
+    for (const Expr& operand : expr.operands) check(operand);
+  }
+
+  const Source& source_;
+  const Library& library_;
+  const FunctionSyntax* function_ = nullptr;
+  std::map<std::string, Symbol, std::less<>> scope_;
+  std::set<std::string_view> written_;
+};
+
+bool is_reserved(std::string_view name) {
+  return find_builtin(name) != nullptr || dtype_named(name) || name == "sum" || name == "fold" ||
+         name == "dot" || name == "top";
+}
+
+}  // namespace
+
+std::shared_ptr<const Library> resolve(const Source& source, std::vector<FunctionSyntax> functions,
+                                       std::shared_ptr<const Library> prelude) {
+  auto library = std::make_shared<Library>();
+  library->prelude = std::move(prelude);
+  std::vector<const FunctionSyntax*> in_order;
+  for (FunctionSyntax& function : functions) {
+    const Identifier name = function.name;
+    const auto [entry, fresh] = library->functions.emplace(name.text, std::move(function));
+    if (!fresh || is_reserved(name.text)) {
+      fail_at(source, name.span,
+              fmt::format("`{}` is {}", name.text, fresh ? "built in" : "already defined"),
+              "choose another name");
+    }
+    in_order.push_back(&entry->second);
+  }
+  for (const FunctionSyntax* function : in_order) Resolver(source, *library).function(*function);
+  return library;
+}
+
+void resolve(const Source& source, const Signature& signature, KernelSyntax& kernel) {
+  Resolver(source, *kernel.library).kernel(signature, kernel);
+}
+
+Callee find_function(const Library& library, std::string_view name) {
+  if (const auto found = library.functions.find(name); found != library.functions.end()) {
+    return {&found->second, &library};
+  }
+  if (library.prelude == nullptr || name.starts_with('_')) return {};
+  return find_function(*library.prelude, name);
+}
+
+}  // namespace isobit::language

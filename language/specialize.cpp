@@ -1,0 +1,70 @@
+// Checks a kernel under given types and static sizes, and yields its core IR.
+#include "language/bounds.h"
+#include "language/definition.h"
+#include "language/lexer.h"
+#include "language/lowering.h"
+#include "language/sizes.h"
+
+namespace isobit::language {
+namespace {
+
+// The types and the static sizes, all of them.
+Bindings static_part(const Signature& signature, Bindings bindings) {
+  for (const std::string& name : signature.dyn_sizes) bindings.sizes.erase(name);
+  check_bindings(signature, bindings);
+  complete_statics(signature, bindings);
+  return bindings;
+}
+
+void require(Program& program, NodeId condition, std::string text, const Bindings& bindings) {
+  const auto known = program.constant(condition);
+  if (known == 0) fail_requirement(program.name, text, bindings);
+  if (!known) program.requirements.push_back({condition, std::move(text)});
+}
+
+Tensor declare_tensor(const ParameterSyntax& parameter, const Bindings& bindings,
+                      Lowering& lowering, Program& program) {
+  Tensor tensor{.name = parameter.name.text, .role = parameter.role};
+  tensor.is_index = parameter.type.text == "index";
+  const auto fixed = dtype_named(parameter.type.text);
+  tensor.dtype =
+      fixed ? *fixed : bindings.dtypes.at(tensor.is_index ? tensor.name : parameter.type.text);
+
+  std::vector<int64_t> static_shape;
+  for (const Expr& axis : parameter.shape) {
+    const auto line = evaluate_size(program.name, axis, bindings);
+    static_shape.push_back(line ? line->offset : 1);
+    const NodeId extent = tensor.shape.emplace_back(lowering.extent(axis));
+    if (is_plainly_nonnegative(program, extent)) continue;
+    require(program, program.apply(Op::LessEqual, {program.integer(0), extent}),
+            size_text(axis) + " >= 0", bindings);
+  }
+  check_shape(program.name, tensor.name, static_shape);
+  return tensor;
+}
+
+}  // namespace
+
+Program specialize(const Definition& kernel, const Bindings& bindings) {
+  const KernelSyntax& syntax = *kernel.syntax;
+  const Bindings statics = static_part(kernel.signature, bindings);
+  Program program;
+  program.name = kernel.signature.name;
+  program.source = kernel.source;
+  program.dyn_sizes = kernel.signature.dyn_sizes;
+
+  Lowering lowering(syntax, statics, program);
+  for (const ParameterSyntax& parameter : syntax.parameters) {
+    lowering.add_tensor(declare_tensor(parameter, statics, lowering, program));
+  }
+  for (const Expr& condition : syntax.requirements) {
+    require(program, lowering.requirement(condition), text_of(*kernel.source, condition.span),
+            statics);
+  }
+  for (const LetSyntax& let : syntax.lets) lowering.add_let(let);
+  for (const StoreSyntax& store : syntax.stores) lowering.add_store(store);
+  prove_bounds(program, kernel.signature);
+  return program;
+}
+
+}  // namespace isobit::language
