@@ -52,8 +52,9 @@ Unit emulated_unit(std::string symbol, const Target& target, const std::string& 
 
 Unit cuda_unit(std::string symbol, const Target& target, const std::string& source) {
   // The language fixes each rounding, so the compiler may not fuse any.
-  static const std::vector<std::string> kOptions{"--std=c++17", "--fmad=false", "--ftz=false",
-                                                 "--prec-div=true", "--prec-sqrt=true"};
+  static const std::vector<std::string> kOptions{"--std=c++17",      "--fmad=false",
+                                                 "--ftz=false",      "--prec-div=true",
+                                                 "--prec-sqrt=true", "--diag-suppress=177"};
   std::string identity(target.name);
   for (const std::string& option : kOptions) identity += " " + option;
   return {

@@ -12,7 +12,7 @@ DEVICE int block_count() { return gridDim.x; }
 DEVICE void block_barrier() { __syncthreads(); }
 DEVICE void wave_barrier() { __syncwarp(); }
 DEVICE int shuffle(int value, int lane) { return __shfl_sync(~0u, value, lane); }
-DEVICE u64 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE u64 lanes_where(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE int count_ones(u64 mask) { return __popcll(mask); }
 
 // Overlapped launches

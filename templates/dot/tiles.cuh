@@ -24,14 +24,14 @@ class TileWalk {
   DEVICE Tile find(int number, int rank, int& first) const {
     const int across = column_tiles(stage_);
     const int bundle = number / across;
-    const int lane = count_ones(ballot(through_lane_ <= bundle));
+    const int lane = count_ones(lanes_where(through_lane_ <= bundle));
     if (lane == kWave) return {0, 0, -1};
     const int lower_lanes = shuffle(through_lane_, maximum(lane - 1, 0));
     int before = lane > 0 ? lower_lanes : 0;
     for (int group = lane * kPerLane;; group += kWave) {
       const int rows = size(group + lane_index());
       const int through = before + running_sum(bundles(rows));
-      const int found = count_ones(ballot(through <= bundle));
+      const int found = count_ones(lanes_where(through <= bundle));
       if (found < kWave) {
         const int within_group = number - shuffle(through - bundles(rows), found) * across;
         return place(group + found, shuffle(rows, found), within_group, rank, first);
@@ -89,8 +89,8 @@ DEVICE Tile scan_for_tile(const Stage& stage, int number, int* members) {
   for (int base = 0; base < stage.rows(); base += kWave) {
     const int row = base + lane;
     const bool same = (stage.group(minimum(row, stage.rows() - 1)) == group) & (row < stage.rows());
-    earlier += count_ones(ballot(same && row < leader));
-    const u64 joining = ballot(same && row >= leader);
+    earlier += count_ones(lanes_where(same && row < leader));
+    const u64 joining = lanes_where(same && row >= leader);
     const int place = found + count_ones(joining & ((1ull << lane) - 1));
     if (same && row >= leader && place < kRows) members[place] = row;
     found += count_ones(joining);

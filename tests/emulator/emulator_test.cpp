@@ -59,7 +59,7 @@ KERNEL(lost_arrival) {
   out[thread] = 7;
 }
 
-KERNEL(divergent_shuffle) { out[thread] = wrong && thread == 3 ? ballot(true) : shuffle(7, 0); }
+KERNEL(divergent_shuffle) { out[thread] = wrong && thread == 3 ? lanes_where(true) : shuffle(7, 0); }
 
 KERNEL(misaligned_piece) {
   shared.values[thread] = ((const Piece*)(out + wrong))->words[0];

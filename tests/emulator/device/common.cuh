@@ -19,7 +19,7 @@ DEVICE int block_count() { return emulate_block_count(); }
 DEVICE void block_barrier() { emulate_block_barrier(); }
 DEVICE void wave_barrier() { emulate_wave_barrier(); }
 DEVICE int shuffle(int value, int lane) { return emulate_shuffle(value, lane); }
-DEVICE u64 ballot(bool vote) { return emulate_ballot(vote); }
+DEVICE u64 lanes_where(bool vote) { return emulate_ballot(vote); }
 DEVICE int count_ones(u64 mask) { return __builtin_popcountll(mask); }
 
 DEVICE void wait_for_predecessor() { emulate_wait_for_predecessor(); }
