@@ -1,0 +1,190 @@
+#include "codegen/map/cost.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace isobit::codegen::map {
+namespace {
+
+using language::NodeId;
+using language::Op;
+
+// An H100's figures, for one SM. Other GPUs rank their schedules much alike.
+constexpr double kCyclesPerMicrosecond = 1750;
+constexpr double kBytesPerCycle = 13;       // When all the SMs share the memory's bandwidth.
+constexpr double kBytesPerCycleAlone = 48;  // When few do.
+constexpr double kRoundTripCycles = 900;
+constexpr double kBlockStartCycles = 100;
+constexpr double kBarrierCycles = 60;
+constexpr double kShuffleCycles = 25;
+constexpr double kSchedulers = 4;
+constexpr double kResidentThreads = 2048;
+constexpr double kResidentBlocks = 32;
+constexpr double kRegisters = 65536;
+constexpr double kLaunchMicroseconds = 1;
+
+constexpr double kHostOperationsPerMicrosecond = 6000;
+
+// What one thread does.
+struct Effort {
+  double instructions = 0;
+  double bytes = 0;      // To and from memory, weighted by how badly they are laid out.
+  double in_flight = 0;  // Bytes of loads that it holds at once.
+  double stalls = 0;     // Cycles that it spends waiting.
+
+  void add(const Effort& other, double times) {
+    instructions += times * other.instructions;
+    bytes += times * other.bytes;
+  }
+};
+
+class PartModel {
+ public:
+  PartModel(const Part& part, std::span<const Layout> layouts, const Target& target,
+            const Knobs& knobs, std::span<const int64_t> dyn)
+      : part_(part),
+        nest_(part.nest),
+        program_(part.nest.program()),
+        layouts_(layouts),
+        target_(target),
+        knobs_(knobs),
+        dyn_(dyn) {}
+
+  double count(NodeId extent) const { return static_cast<double>(program_.evaluate(extent, dyn_)); }
+
+  Effort thread() const {
+    constexpr double kIndexing = 24;
+    const Tiling& tiling = part_.tiling;
+    const auto column = nest_.scope(Nest::kColumn).variable;
+    Effort effort = turn(Nest::kRow, 1, tiling.group, {});
+    Effort vector = turn(Nest::kColumn, tiling.width, 1, column);
+    vector.add(access(part_.store.tensor, part_.store.indices, tiling.width, column), 1);
+
+    const double steps = count(tiling.steps);
+    const double vectors = steps * tiling.unroll;
+    const double slots = count(tiling.chunks) * vectors * tiling.group * tiling.width;
+    const double used = (column ? count(nest_.extent(Nest::kColumn)) : 1) / std::max(slots, 1.0);
+    vector.bytes *= used;
+    effort.add(vector, vectors);
+    effort.instructions += kIndexing;
+    effort.in_flight += vector.in_flight * tiling.unroll;
+    // With one step, the columns' loads overlap the row's reductions.
+    const bool overlaps = steps == 1 && !nest_.scope(Nest::kRow).reductions.empty();
+    effort.stalls += overlaps ? 0 : vector.stalls * steps;
+    return effort;
+  }
+
+ private:
+  Effort access(language::TensorId tensor, std::span<const NodeId> indices, int width,
+                std::optional<language::VarId> along) const {
+    constexpr double kAddressing = 4;
+    constexpr double kSector = 32;
+    const double size = size_of(program_.tensors[tensor].dtype);
+    const Layout& layout = layouts_[tensor];
+    const auto moves = [&](NodeId index) { return along && program_.depends_on(index, *along); };
+    if (std::ranges::none_of(indices, moves)) return {1 + kAddressing};
+    const double bytes = size * width;
+    if (!layout.unit_stride || jumps_with(program_, indices, *along)) {
+      // Neighbouring threads, too, are further apart the wider their vectors are.
+      return {width * (1 + kAddressing), width * kSector * (1 + width / 16.0), 4.0 * width};
+    }
+    const double held = std::max(bytes, 4.0);
+    if (target_.vendor != Vendor::Nvidia) return {std::ceil(bytes / 16) + kAddressing, bytes, held};
+    if (knobs_.realign && bytes >= 16 && (layout.alignment < 8 || part_.tiling.peels)) {
+      constexpr double kRealigning = 40;
+      return {kRealigning, bytes * 1.02, held + 16};
+    }
+    const double piece = std::min<double>(bytes, layout.alignment);
+    // Narrow and misaligned accesses touch sectors more than once.
+    const double waste = (layout.alignment < 16 ? 0.5 : 0.1) / piece + 0.02 * (bytes / piece - 1);
+    return {bytes / piece + kAddressing, bytes * (1 + waste), held};
+  }
+
+  // One turn of a scope, whose lanes and neighbouring threads run along a variable.
+  Effort turn(int scope, int width, int threads, std::optional<language::VarId> along) const {
+    Effort effort;
+    for (const NodeId id : nest_.scope(scope).nodes) {
+      const language::Node& node = program_[id];
+      if (node.op == Op::Load) {
+        const Effort load = access(static_cast<int>(node.value), node.operands, width, along);
+        effort.add(load, 1);
+        effort.in_flight += load.in_flight;
+        effort.stalls = std::max(effort.stalls, kRoundTripCycles);
+      } else if (node.op != Op::Const && !is_reduction(node.op)) {
+        effort.instructions += along && program_.depends_on(id, *along) ? width : 1;
+      }
+    }
+    for (const NodeId id : nest_.scope(scope).nodes) {
+      if (is_reduction(program_[id].op)) add_reduction(effort, program_[id], width, threads, along);
+    }
+    return effort;
+  }
+
+  void add_reduction(Effort& effort, const language::Node& node, int width, int threads,
+                     std::optional<language::VarId> along) const {
+    const auto variable = static_cast<language::VarId>(node.value);
+    const int scope = nest_.scope_of_variable(variable);
+    const LeafShape shape = leaf_shape(nest_, scope, node.op, width, threads, target_);
+    Effort leaf = shape.is_vector ? turn(scope, shape.width, 1, variable)
+                                  : turn(scope, width, threads, along);
+    const double terms = count(nest_.extent(scope));
+    const double leaves = std::ceil(terms / shape.terms());
+    leaf.instructions += shape.width;
+    leaf.bytes *= terms / std::max(leaves * shape.terms(), 1.0);
+    effort.add(leaf, leaves);
+    effort.in_flight += leaf.in_flight * std::min<double>(leaves, shape.unroll);
+    effort.stalls += leaf.stalls * std::ceil(leaves / shape.unroll);
+    effort.stalls += kShuffleCycles * std::log2(std::min(shape.threads, target_.wave));
+    if (shape.threads > target_.wave) effort.stalls += 2 * kBarrierCycles + shape.threads / 8.0;
+  }
+
+  const Part& part_;
+  const Nest& nest_;
+  const language::Program& program_;
+  std::span<const Layout> layouts_;
+  const Target& target_;
+  const Knobs& knobs_;
+  std::span<const int64_t> dyn_;
+};
+
+// The busiest SM is held back by the slowest of these, and a little by the others.
+double gpu_cycles(const Effort& thread, double blocks, int threads, const Target& target) {
+  const double own = std::ceil(blocks / target.processors);
+  const double waves = own * threads / target.wave;
+  const double registers = 20 + thread.in_flight / 4;
+  const double resident =
+      std::clamp(std::floor(std::min(kResidentThreads, kRegisters / registers) / threads), 1.0,
+                 kResidentBlocks);
+  const double bytes = thread.bytes * threads;
+
+  const double memory =
+      std::max(blocks / target.processors / kBytesPerCycle, own / kBytesPerCycleAlone) * bytes;
+  const double issue = std::ceil(waves / kSchedulers) * thread.instructions;
+  const double latency = std::max(own / resident, 1.0) * (thread.stalls + 3 * thread.instructions);
+  const double starts = own * kBlockStartCycles;
+  // Past what a thread may have, the loads can't all be in flight.
+  const double spills = registers > std::min(kRegisters / threads, 128.0) ? 2 : 1;
+  return spills * std::cbrt(std::pow(memory, 3) + std::pow(issue, 3) + std::pow(latency, 3) +
+                            std::pow(starts, 3));
+}
+
+}  // namespace
+
+double estimate_time(std::span<const Part> parts, std::span<const Layout> layouts,
+                     const Target& target, const Knobs& knobs, std::span<const int64_t> dyn) {
+  double time = kLaunchMicroseconds;
+  for (const Part& part : parts) {
+    const PartModel model(part, layouts, target, knobs, dyn);
+    const Effort thread = model.thread();
+    if (target.is_gpu()) {
+      const double blocks = model.count(part.tiling.blocks);
+      time += gpu_cycles(thread, blocks, knobs.threads, target) / kCyclesPerMicrosecond;
+    } else {
+      time += model.count(part.tiling.items) * thread.instructions /
+              (kHostOperationsPerMicrosecond * target.processors);
+    }
+  }
+  return time;
+}
+
+}  // namespace isobit::codegen::map

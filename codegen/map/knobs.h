@@ -1,0 +1,33 @@
+// The choices that a schedule makes for a Map stage. Each store takes them as upper bounds.
+#pragma once
+
+#include <optional>
+
+#include "codegen/schedule.h"
+#include "support/target.h"
+
+namespace isobit::codegen::map {
+
+inline constexpr std::string_view kRouteName = "map";
+
+struct Knobs {
+  enum Stream { kStreamLoads = 1, kStreamStores = 2 };
+
+  int vector = 16;  // Bytes that a thread stores at once.
+  int unroll = 1;   // Vectors that a thread has in flight.
+  // Scatters find their winners with a table and two more launches, not by scanning the indices.
+  int claim = 0;
+  // The rest are for GPUs.
+  int threads = 128;
+  int group = 32;   // Threads that share a row. The block has threads / group rows.
+  int realign = 0;  // Misaligned rows use 16-byte accesses too, and shift in registers.
+  int stream = 0;   // Which vectors the caches should drop first.
+
+  friend bool operator==(const Knobs&, const Knobs&) = default;
+};
+
+// Nothing if a knob is unknown or out of range.
+std::optional<Knobs> read_knobs(const StageSchedule& schedule, const Target& target);
+StageSchedule to_schedule(const Knobs& knobs, const Target& target);
+
+}  // namespace isobit::codegen::map

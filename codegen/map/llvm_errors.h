@@ -1,0 +1,10 @@
+// Keeps LLVM's errors from ending the process.
+#pragma once
+
+namespace isobit::codegen::map {
+
+// From now on a fatal error in our private copy of LLVM throws an Error on the thread that met it.
+// LLVM runs no destructors on the way out, so the objects that it was working on must be leaked.
+void throw_on_fatal_llvm_errors();
+
+}  // namespace isobit::codegen::map

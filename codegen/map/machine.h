@@ -1,0 +1,71 @@
+// What differs between targets: how a function starts, how threads talk, and how memory is reached.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "codegen/executable.h"
+#include "codegen/map/builder.h"
+#include "support/target.h"
+
+namespace isobit::codegen::map {
+
+struct FunctionShape {
+  std::string_view symbol;
+  std::span<const Argument> arguments;
+  int threads = 1;
+  int shared_bytes = 0;
+};
+
+// A place in a tensor.
+struct Address {
+  Value pointer;
+  int alignment = 1;
+  bool streaming = false;  // Touched once, so not worth keeping in a cache.
+};
+
+class Machine {
+ public:
+  // Emits the work of one thread of one block. Both are i64.
+  using Body = std::function<void(const Values& arguments, Value block, Value thread)>;
+
+  explicit Machine(Builder& builder) : b_(builder) {}
+  virtual ~Machine() = default;
+
+  virtual void define(const FunctionShape& shape, const Body& body) = 0;
+
+  // Comes before a thread's first access to memory.
+  virtual void wait_for_previous_launch() {}
+
+  // Where the condition is false these touch nothing, and the load gives zero.
+  virtual Value load(const Address& address, Type type, Value condition);
+  virtual void store(const Address& address, Value value, Value condition);
+  // Whether separate accesses for a vector's lanes should be in flight together, or in a loop.
+  virtual bool unrolls_lanes() const { return false; }
+
+  // Floats to the bits of the nearest bf16.
+  virtual Value round_to_bfloat(Value value);
+  virtual int stack_address_space() const { return 0; }
+
+  // For GPUs and their emulation only.
+  virtual Value shared_memory();
+  virtual void barrier();
+  virtual Value shuffle_xor(Value word, int mask);
+
+ protected:
+  // Defines a GPU kernel, with its arguments as parameters and its shared memory as a global.
+  void define_kernel(const FunctionShape& shape, std::string_view attributes,
+                     std::string_view block_intrinsic, std::string_view thread_intrinsic,
+                     const Body& body);
+
+  Builder& b_;
+};
+
+std::unique_ptr<Machine> make_host_machine(Builder& builder);
+std::unique_ptr<Machine> make_emulated_machine(Builder& builder);
+std::unique_ptr<Machine> make_nvidia_machine(Builder& builder, const Target& target);
+std::unique_ptr<Machine> make_amd_machine(Builder& builder);
+
+std::unique_ptr<Machine> make_machine(Builder& builder, const Target& target);
+
+}  // namespace isobit::codegen::map

@@ -1,0 +1,139 @@
+// NVIDIA GPUs. Accesses to tensors are inline PTX, for what LLVM can't promise: they are predicated
+// instead of branched around, so a thread's loads are all in flight together, and they stay behind
+// the wait for the previous launch. None is ld.global.nc, whose data must not change while the
+// kernel lives, as it may when launches overlap.
+#include <algorithm>
+
+#include "codegen/map/machine.h"
+#include "support/error.h"
+
+namespace isobit::codegen::map {
+namespace {
+
+// One ld or st: up to four registers. A single byte travels in a 16-bit one.
+class Transfer {
+ public:
+  Transfer(Type type, const Address& address)
+      : bytes_(std::min({type.bytes(), address.alignment, 16})), streaming_(address.streaming) {}
+
+  int bytes() const { return bytes_; }
+  int registers() const { return std::max(bytes_ / 4, 1); }
+  int word_bits() const { return std::min(bytes_, 4) * 8; }
+  int register_bits() const { return std::max(word_bits(), 16); }
+  const char* constraint() const { return register_bits() == 16 ? "h" : "r"; }
+
+  // "@$5 ld.global.v4.b32". The operands are the registers, the address, then any condition.
+  std::string opcode(std::string_view verb, Value condition) const {
+    return fmt::format("{}{}.global{}{}.b{}",
+                       condition ? fmt::format("@${} ", registers() + 1) : "", verb,
+                       streaming_ ? ".cs" : "",
+                       registers() > 1 ? fmt::format(".v{}", registers()) : "", word_bits());
+  }
+
+  std::string data() const {
+    return registers() == 1 ? "$0" : registers() == 2 ? "{$0, $1}" : "{$0, $1, $2, $3}";
+  }
+
+  std::string place(int offset) const { return fmt::format("[${}+{}]", registers(), offset); }
+
+ private:
+  int bytes_;
+  bool streaming_;
+};
+
+class NvidiaMachine : public Machine {
+ public:
+  NvidiaMachine(Builder& builder, const Target& target)
+      : Machine(builder), overlaps_(target.overlaps_launches()) {}
+
+  void define(const FunctionShape& shape, const Body& body) override {
+    const std::string attributes =
+        fmt::format(R"(CConv = #llvm.cconv<ptx_kernelcc>, passthrough = [["nvvm.maxntid", "{}"]])",
+                    shape.threads);
+    define_kernel(shape, attributes, "nvvm.read.ptx.sreg.ctaid.x", "nvvm.read.ptx.sreg.tid.x",
+                  body);
+  }
+
+  void wait_for_previous_launch() override {
+    if (!overlaps_) return;
+    b_.assembly("griddepcontrol.wait;", "~{memory}", {}, std::nullopt);
+    b_.assembly("griddepcontrol.launch_dependents;", "", {}, std::nullopt);
+  }
+
+  Value load(const Address& address, Type type, Value condition) override {
+    const Transfer transfer(type, address);
+    const int count = transfer.registers();
+    std::string constraints;
+    std::string clear;
+    for (int i = 0; i < count; ++i) {
+      constraints += fmt::format("={},", transfer.constraint());
+      if (condition) clear += fmt::format("mov.b{} ${}, 0; ", transfer.register_bits(), i);
+    }
+    const Type result{count > 1 ? Type::Tuple : Type::Int, transfer.register_bits(), count};
+    Values words;
+    for (int offset = 0; offset < type.bytes(); offset += transfer.bytes()) {
+      const Value loaded =
+          issue(fmt::format("{}{} {}, {};", clear, transfer.opcode("ld", condition),
+                            transfer.data(), transfer.place(offset)),
+                constraints, {address.pointer}, condition, result);
+      for (int i = 0; i < count; ++i) {
+        words.push_back(b_.resize(b_.field(loaded, i), transfer.word_bits()));
+      }
+    }
+    return b_.bitcast(b_.pack(words), type);
+  }
+
+  void store(const Address& address, Value value, Value condition) override {
+    const Transfer transfer(value.type, address);
+    const int bits = transfer.word_bits();
+    const Value words = b_.bitcast(value, int_type(bits, value.type.bytes() * 8 / bits));
+    int word = 0;
+    for (int offset = 0; offset < value.type.bytes(); offset += transfer.bytes()) {
+      Values operands;
+      std::string constraints;
+      for (int i = 0; i < transfer.registers(); ++i) {
+        operands.push_back(b_.resize(b_.extract(words, word++), transfer.register_bits()));
+        constraints += fmt::format("{},", transfer.constraint());
+      }
+      operands.push_back(address.pointer);
+      issue(fmt::format("{} {}, {};", transfer.opcode("st", condition), transfer.place(offset),
+                        transfer.data()),
+            constraints, operands, condition, std::nullopt);
+    }
+  }
+
+  bool unrolls_lanes() const override { return true; }
+
+  Value round_to_bfloat(Value value) override {
+    return b_.convert("bitcast", b_.convert("truncf", value, {Type::BFloat, 16}), int_type(16));
+  }
+
+  void barrier() override {
+    b_.intrinsic("nvvm.barrier.cta.sync.aligned.all", {b_.constant(kI32, 0)}, std::nullopt);
+  }
+
+  Value shuffle_xor(Value word, int mask) override {
+    const Value all_lanes = b_.constant(kI32, -1);
+    const Value last_lane = b_.constant(kI32, 31);
+    return b_.intrinsic("nvvm.shfl.sync.bfly.i32",
+                        {all_lanes, word, b_.constant(kI32, mask), last_lane}, kI32);
+  }
+
+ private:
+  // `operands` end with the address.
+  Value issue(std::string_view text, const std::string& data_constraints, Values operands,
+              Value condition, std::optional<Type> result) {
+    if (condition) operands.push_back(condition);
+    return b_.assembly(text, data_constraints + (condition ? "l,b" : "l"), operands, result);
+  }
+
+  bool overlaps_;
+};
+
+}  // namespace
+
+std::unique_ptr<Machine> make_nvidia_machine(Builder& builder, const Target& target) {
+  return std::make_unique<NvidiaMachine>(builder, target);
+}
+
+}  // namespace isobit::codegen::map

@@ -1,0 +1,165 @@
+// The route for Map stages: turns a stage and its knobs into steps.
+#include "codegen/route.h"
+
+#include <set>
+
+#include "codegen/map/backend.h"
+#include "codegen/map/candidates.h"
+#include "codegen/map/emitter.h"
+#include "codegen/map/scatter.h"
+#include "support/error.h"
+
+namespace isobit::codegen {
+namespace map {
+namespace {
+
+using language::NodeId;
+using language::Op;
+using language::Program;
+
+std::vector<Argument> arguments_of(const Launch& launch) {
+  const Program& program = *launch.program;
+  std::set<language::TensorId> tensors;
+  for (const Part& part : launch.parts) {
+    tensors.insert(part.store.tensor);
+    for (const NodeId id : language::reachable(program, roots_of(part.store))) {
+      if (program[id].op == Op::Load) tensors.insert(static_cast<int>(program[id].value));
+    }
+  }
+  std::vector<Argument> arguments;
+  for (const language::TensorId tensor : tensors) {
+    arguments.push_back({Argument::Pointer, tensor});
+    const auto rank = std::ssize(program.tensors[tensor].shape);
+    for (int axis = 0; axis < rank - (launch.layouts[tensor].unit_stride ? 1 : 0); ++axis) {
+      arguments.push_back({Argument::Stride, tensor, axis});
+    }
+  }
+  for (int size = 0; size < std::ssize(program.dyn_sizes); ++size) {
+    arguments.push_back({Argument::Size, size});
+  }
+  return arguments;
+}
+
+// Profilers show it. It holds only what every assembler accepts.
+std::string symbol_of(const Program& program, size_t step) {
+  std::string symbol = "isobit_";
+  for (const char c : program.name) {
+    const bool is_plain =
+        (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9');
+    symbol += is_plain ? c : '_';
+  }
+  return step == 0 ? symbol : fmt::format("{}_{}", symbol, step);
+}
+
+std::string identity_of(const Launch& launch, const Pass& pass, std::string_view symbol) {
+  const Target& target = launch.target;
+  std::string text =
+      fmt::format("{}\n{}{} on {}\n{}{}\n", symbol, target.emulated ? "emulated " : "", target.name,
+                  describe_processor(target), to_string(to_schedule(launch.knobs, target)),
+                  pass.keeps_max ? " keeping the greatest" : "");
+  for (const Argument& argument : launch.arguments) {
+    if (argument.kind == Argument::Size) {
+      text += fmt::format("size {}\n", launch.program->dyn_sizes[argument.index]);
+    } else if (argument.kind == Argument::Pointer) {
+      const Layout& layout = launch.layouts[argument.index];
+      text += fmt::format("tensor {} {} unit_stride={} alignment={}\n", argument.index,
+                          launch.program->tensors[argument.index].name, layout.unit_stride,
+                          layout.alignment);
+    }
+  }
+  return text + language::to_string(*launch.program, pass.stores);
+}
+
+Unit make_unit(const std::shared_ptr<const Launch>& launch, const Pass& pass,
+               const std::string& symbol) {
+  const auto compile_launch = [launch, symbol] {
+    MlirModule module;
+    emit_launch(module, *launch, symbol);
+    return compile(module, launch->target);
+  };
+  const auto listing = [launch, symbol, compile_launch](Listing stage) -> std::string {
+    const Target& target = launch->target;
+    if (stage == Listing::Source) return {};
+    if (stage == Listing::Ptx) {
+      return target.vendor == Vendor::Nvidia && !target.emulated ? compile_launch().bytes : "";
+    }
+    MlirModule module;
+    emit_launch(module, *launch, symbol);
+    return stage == Listing::Mlir ? module.print() : llvm_listing(module, target);
+  };
+  return {symbol, identity_of(*launch, pass, symbol), llvm_version, compile_launch, listing};
+}
+
+void require_grid_fits(Program& program, const Step& step, const Target& target) {
+  if (!target.is_gpu()) return;
+  const int64_t limit = target.vendor == Vendor::Amd ? UINT32_MAX / step.threads : INT32_MAX;
+  const NodeId fits = program.apply(Op::LessEqual, {step.blocks, program.integer(limit)});
+  if (program.constant(fits) == 1) return;
+  program.requirements.push_back(
+      {fits, fmt::format("a launch of at most {} blocks of {} threads", limit, step.threads)});
+}
+
+Step make_step(const Problem& problem, const Knobs& knobs, const Pass& pass,
+               Executable& executable) {
+  Program& program = executable.program;
+  Step step{.blocks = program.integer(0)};
+  const auto launch = std::make_shared<Launch>(
+      Launch{nullptr, problem.layouts, problem.target, knobs, pass.keeps_max});
+  for (size_t added = launch->layouts.size(); added < program.tensors.size(); ++added) {
+    launch->layouts.push_back(compact_layout(program, static_cast<int>(added)));
+  }
+  std::vector<Tiling> tilings;
+  for (const language::Store& store : pass.stores) {
+    tilings.push_back(make_tiling(program, store, make_nest(program, store, problem.target),
+                                  launch->layouts[store.tensor], problem.target, knobs));
+    step.blocks = program.apply(Op::Add, {step.blocks, tilings.back().blocks});
+  }
+  // The unit outlives the executable, so its nests refer to a copy of the program.
+  launch->program = std::make_shared<const Program>(program);
+  for (size_t i = 0; i < tilings.size(); ++i) {
+    const language::Store& store = pass.stores[i];
+    launch->parts.push_back(
+        {store, make_nest(*launch->program, store, problem.target), tilings[i]});
+  }
+  step.arguments = launch->arguments = arguments_of(*launch);
+  step.threads = launch->threads();
+  step.unit = make_unit(launch, pass, symbol_of(program, executable.steps.size()));
+  require_grid_fits(program, step, problem.target);
+  return step;
+}
+
+class MapRoute : public Route {
+ public:
+  std::string_view name() const override { return kRouteName; }
+
+  std::vector<Candidate> candidates(const Problem& problem, int stage,
+                                    std::span<const int64_t> dyn) const override {
+    if (problem.plan.stages[stage].kind != Stage::Map) return {};
+    return find_candidates(problem, stage, dyn);
+  }
+
+  bool is_legal(const Problem& problem, int stage, const StageSchedule& schedule) const override {
+    return problem.plan.stages[stage].kind == Stage::Map && read_knobs(schedule, problem.target);
+  }
+
+  void lower(const Problem& problem, int stage, const StageSchedule& schedule,
+             Executable& executable) const override {
+    const Knobs knobs = read_knobs(schedule, problem.target).value();
+    const auto& stores = problem.plan.stages[stage].stores;
+    for (const Pass& pass : settle_scatters(executable.program, stores, knobs.claim != 0)) {
+      Step step = make_step(problem, knobs, pass, executable);
+      step.stage = stage;
+      executable.steps.push_back(std::move(step));
+    }
+  }
+};
+
+}  // namespace
+}  // namespace map
+
+const Route& map_route() {
+  static const map::MapRoute route;
+  return route;
+}
+
+}  // namespace isobit::codegen

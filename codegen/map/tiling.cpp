@@ -1,0 +1,163 @@
+#include "codegen/map/tiling.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "support/arithmetic.h"
+
+namespace isobit::codegen::map {
+namespace {
+
+using language::NodeId;
+using language::Op;
+using language::Program;
+
+// Code must serve every dyn size, so it is shaped for a large one.
+constexpr int64_t kAssumedExtent = 4096;
+// A reduction this long is worth a group of threads.
+constexpr int64_t kLongReduction = 32;
+// Operations in a block on the host: enough to pay for handing it to another core.
+constexpr double kHostBlockWork = 1 << 19;
+constexpr int kMaxHostLanes = 32;
+// Terms in a leaf on the host: eight of a Sum's groups, which then fill a register.
+constexpr int kHostLeaf = 64;
+
+int64_t assumed(const Program& program, NodeId extent) {
+  return std::max<int64_t>(program.constant(extent).value_or(kAssumedExtent), 1);
+}
+
+// The power of two that covers `value`, but at most `limit`.
+int cover(int64_t value, int limit) {
+  return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(value, 1, limit)));
+}
+
+NodeId ceil_div(Program& program, NodeId value, int64_t divisor) {
+  const NodeId raised = program.apply(Op::Add, {value, program.integer(divisor - 1)});
+  return program.apply(Op::Div, {raised, program.integer(divisor)});
+}
+
+// The longest among a scope's reductions, at any depth, or 0.
+int64_t longest_reduction(const Nest& nest, int scope) {
+  int64_t longest = 0;
+  for (const int inner : nest.scope(scope).reductions) {
+    longest = std::max(
+        {longest, assumed(nest.program(), nest.extent(inner)), longest_reduction(nest, inner)});
+  }
+  return longest;
+}
+
+bool has_long_reduction_per_element(const Nest& nest) {
+  const auto column = nest.scope(Nest::kColumn).variable;
+  return column && nest.reductions_stride_by(Nest::kColumn, *column) &&
+         longest_reduction(nest, Nest::kColumn) >= kLongReduction;
+}
+
+void choose_width(Tiling& tiling, const language::Store& store, const Nest& nest, Layout stored,
+                  const Target& target, const Knobs& knobs) {
+  const Program& program = nest.program();
+  const auto column = nest.scope(Nest::kColumn).variable;
+  if (!column || !stored.unit_stride || jumps_with(program, store.indices, *column) ||
+      has_long_reduction_per_element(nest)) {
+    return;
+  }
+  const int size = size_of(program.tensors[store.tensor].dtype);
+  const auto columns = std::bit_floor<uint64_t>(assumed(program, nest.extent(Nest::kColumn)));
+  tiling.width =
+      cover(static_cast<int64_t>(columns), std::clamp(knobs.vector / size, 1, kMaxHostLanes));
+  // Only NVIDIA GPUs need their vectors aligned.
+  if (target.vendor != Vendor::Nvidia || tiling.width * size <= stored.alignment) return;
+  const auto is_plain = [&](NodeId index, language::VarId variable) {
+    return program[index].op == Op::Var && program[index].value == variable;
+  };
+  tiling.peels = knobs.realign && std::ranges::equal(store.indices, store.variables, is_plain);
+  if (!tiling.peels) tiling.width = stored.alignment / size;
+}
+
+// Returns the steps in a chunk, or 0 for the whole row.
+int64_t deal_on_gpu(Tiling& tiling, const Nest& nest, int64_t vectors, const Knobs& knobs) {
+  const int64_t reduction = longest_reduction(nest, Nest::kRow);
+  const bool shares_row = reduction >= kLongReduction;
+  tiling.group = cover(std::max(vectors, isobit::ceil_div(reduction, kSumGroup)), knobs.group);
+  // Spread the row evenly over the steps that it needs.
+  const int64_t steps = isobit::ceil_div(vectors, tiling.group * knobs.unroll);
+  tiling.unroll = static_cast<int>(isobit::ceil_div(vectors, tiling.group * steps));
+  // With a vector each, threads run on from one row into the next and none is idle.
+  if (!shares_row && tiling.unroll == 1) tiling.group = 1;
+  tiling.batch = knobs.threads / tiling.group;
+  return shares_row ? 0 : 1;
+}
+
+int64_t deal_on_host(Tiling& tiling, const Nest& nest, int64_t vectors, const Knobs& knobs) {
+  const auto count = [&](NodeId extent) {
+    return static_cast<double>(assumed(nest.program(), extent));
+  };
+  tiling.unroll = static_cast<int>(std::min<int64_t>(knobs.unroll, vectors));
+  const double row_work = nest.work(Nest::kRow, count);
+  const double step_work = (nest.work(Nest::kColumn, count) + 1) * tiling.width * tiling.unroll;
+  // Every chunk repeats the row's reductions, so it must dwarf them.
+  const double wanted = std::max(kHostBlockWork, 8 * row_work) / step_work;
+  const int64_t all = isobit::ceil_div(vectors, tiling.unroll);
+  const double steps = std::clamp(wanted, 1.0, static_cast<double>(all));
+  tiling.batch = static_cast<int>(std::max(kHostBlockWork / (row_work + steps * step_work), 1.0));
+  return static_cast<int64_t>(steps);
+}
+
+}  // namespace
+
+Nest make_nest(const Program& program, const language::Store& store, const Target& target) {
+  Nest nest(program, store, !store.variables.empty());
+  if (target.is_gpu() && has_long_reduction_per_element(nest)) return {program, store, false};
+  return nest;
+}
+
+Tiling make_tiling(Program& program, const language::Store& store, const Nest& nest, Layout stored,
+                   const Target& target, const Knobs& knobs) {
+  Tiling tiling;
+  choose_width(tiling, store, nest, stored, target, knobs);
+  const auto column = nest.scope(Nest::kColumn).variable;
+  const NodeId one = program.integer(1);
+  const NodeId columns = column ? nest.extent(Nest::kColumn) : one;
+  const NodeId lead = program.integer(tiling.peels ? tiling.width - 1 : 0);
+  const NodeId vectors = ceil_div(program, program.apply(Op::Add, {columns, lead}), tiling.width);
+
+  const int64_t steps = (target.is_gpu() ? deal_on_gpu : deal_on_host)(
+      tiling, nest, assumed(program, vectors), knobs);
+  const NodeId row_steps = ceil_div(program, vectors, tiling.group * tiling.unroll);
+  tiling.steps = steps == 0 ? row_steps : program.integer(steps);
+  tiling.chunks = steps == 0 ? one : ceil_div(program, row_steps, steps);
+
+  tiling.items = program.apply(Op::Mul, {tiling.chunks, program.apply(Op::Min, {columns, one})});
+  for (const language::VarId variable : store.variables) {
+    if (variable == column) continue;
+    tiling.items = program.apply(Op::Mul, {tiling.items, *program.variables[variable].extent});
+  }
+  tiling.blocks = ceil_div(program, tiling.items, tiling.batch);
+  return tiling;
+}
+
+LeafShape leaf_shape(const Nest& nest, int scope, Op op, int outer_width, int threads,
+                     const Target& target) {
+  const Scope& inner = nest.scope(scope);
+  const int64_t extent = assumed(nest.program(), nest.extent(scope));
+  // Lanes and threads are better spent on a reduction inside that reads along its own variable.
+  const bool defers = nest.reductions_stride_by(scope, *inner.variable) &&
+                      longest_reduction(nest, scope) >= kLongReduction;
+  const bool gathers = nest.strides_by(scope, *inner.variable);
+  LeafShape shape{.width = outer_width};
+  if (outer_width == 1 && op != Op::Fold && extent >= kSumGroup && !defers &&
+      (!gathers || (threads > 1 && extent >= kLongReduction))) {
+    const int64_t tidy = std::gcd<int64_t>(extent, kHostLeaf);
+    const int host_width = tidy >= kSumGroup ? static_cast<int>(tidy) : cover(extent, 16);
+    shape = {true, target.is_gpu() ? kSumGroup : host_width,
+             cover(isobit::ceil_div(extent, kSumGroup), threads)};
+  }
+  // Bounds the size of the code, and the registers that loads in flight take.
+  const int most = !inner.reductions.empty() ? 1 : !shape.is_vector ? 16 : target.is_gpu() ? 8 : 4;
+  constexpr size_t kUnrolledNodes = 512;
+  const size_t fitting = std::max<size_t>(kUnrolledNodes / (inner.nodes.size() + 1), 1);
+  shape.unroll = cover(static_cast<int64_t>(std::bit_floor(fitting)), most);
+  return shape;
+}
+
+}  // namespace isobit::codegen::map
