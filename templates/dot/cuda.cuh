@@ -104,10 +104,10 @@ DEVICE void load_matrices(u32 (&to)[4], const Piece* row) {
                : "r"(shared_address(row)));
 }
 
-#define MMA_16X8X16(type)                                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                           \
+#define MMA_16X8X16(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
 
 // sums (16x8) += a (16x16) * b (16x8), in the fragments of mma.sync.m16n8k16.

@@ -48,8 +48,8 @@ class Loader {
  public:
   // `locate` gives a line's first element, or null for a line of zeros.
   template <typename Locate>
-  DEVICE Loader(int count, i64 step, int depth, Locate locate)
-      : count_(count), depth_(depth), step_(step) {
+  DEVICE Loader(const Stage& stage, int count, i64 step, Locate locate)
+      : stage_(stage), count_(count), step_(step) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       starts_[pass] = locate(minimum(line(pass), count - 1));
@@ -59,13 +59,11 @@ class Loader {
   DEVICE void load(Piece (*to)[kPieces], int step) const {
     const int piece = team_thread() % kPieces;
     const int k = step * kDepth + piece * kPieceElements;
-    const int elements = kWholeSteps ? kPieceElements
-                                     : maximum(0, minimum(depth_ - k, kPieceElements));
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if (line(pass) >= count_) break;
       Piece* place = &to[line(pass)][swizzle(line(pass), piece)];
-      const int wanted = starts_[pass] ? elements : 0;
+      const int wanted = starts_[pass] ? piece_length(stage_, k) : 0;
       if constexpr (kAligned) {
         copy_async(place, advance(starts_[pass], k), wanted * 2);
       } else {
@@ -77,13 +75,11 @@ class Loader {
  private:
   static constexpr int kPasses = ceil_div(kCount, kLinesPerPass);
 
-  DEVICE static int line(int pass) {
-    return team_thread() / kPieces + pass * kLinesPerPass;
-  }
+  DEVICE static int line(int pass) { return team_thread() / kPieces + pass * kLinesPerPass; }
 
+  const Stage& stage_;
   const u16* starts_[kPasses];
   int count_;
-  int depth_;
   i64 step_;
 };
 
@@ -156,13 +152,12 @@ DEVICE void compute_tile(const Stage& stage, int number, Team& shared, Output* k
     return;
   }
 
-  const int steps = ceil_div(stage.depth(), kDepth);
-  const Loader<kLines, kWeightsAligned> weights(
-      kLines, stage.weight_step(), stage.depth(), [&](int line) {
-        const int column = tile.column + line / 16 * kSliceColumns + line % kSliceColumns;
-        return stage.weights(line % 16 / kSliceColumns, tile.group,
-                             minimum(column, stage.columns() - 1));
-      });
+  const int steps = step_count(stage);
+  const Loader<kLines, kWeightsAligned> weights(stage, kLines, stage.weight_step(), [&](int line) {
+    const int column = tile.column + line / 16 * kSliceColumns + line % kSliceColumns;
+    return stage.weights(line % 16 / kSliceColumns, tile.group,
+                         minimum(column, stage.columns() - 1));
+  });
   // Early, the first weights stream in while the step that makes the inputs is still running.
   if constexpr (kEarly) {
 #pragma unroll 1
@@ -170,9 +165,9 @@ DEVICE void compute_tile(const Stage& stage, int number, Team& shared, Output* k
       weights.load(shared.weights[step], step);
     }
   }
-  const Loader<kRows, kInputsAligned> inputs(
-      tile.rows, stage.input_step(), stage.depth(),
-      [&](int row) { return stage.input(shared.members[row]); });
+  const Loader<kRows, kInputsAligned> inputs(stage, tile.rows, stage.input_step(), [&](int row) {
+    return stage.input(shared.members[row]);
+  });
   // The first octet's values load now, to keep their latency out of a short epilogue.
   const auto row_values = [&](int octet, int odd) {
     return stage.row(shared.members[minimum(own_row(octet, odd), tile.rows - 1)]);

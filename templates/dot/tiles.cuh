@@ -8,6 +8,12 @@ struct Tile {
 };
 
 DEVICE int column_tiles(const Stage& stage) { return ceil_div(stage.columns(), kColumns); }
+DEVICE int step_count(const Stage& stage) { return ceil_div(stage.depth(), kDepth); }
+
+// How many elements of the piece that starts at k exist.
+DEVICE int piece_length(const Stage& stage, int k) {
+  return kWholeSteps ? kPieceElements : maximum(0, minimum(stage.depth() - k, kPieceElements));
+}
 
 // Numbers the tiles of Dense and Sorted stages, group by group. The kCluster blocks of a cluster
 // take one number together: the same columns, and a share of the rows each.

@@ -68,7 +68,6 @@ struct Shared {
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 DEVICE int cluster_rank() { return u32(block_index()) % kCluster; }
-DEVICE int step_count(const Stage& stage) { return ceil_div(stage.depth(), kDepth); }
 
 DEVICE void plan_tiles(const Stage& stage, Shared& shared) {
   const TileWalk walk(stage);
@@ -119,6 +118,7 @@ DEVICE void copy_weights(const Stage& stage, Shared& shared) {
   BufferCursor at;
   for_each_plan(shared, [&](const Plan& plan) {
     const Tile tile = plan.tile;
+#pragma unroll 1
     for (int step = 0; step < step_count(stage); ++step, at.advance()) {
       shared.buffer_ring.wait_empty(at);
       Barrier* full = &shared.buffer_ring.full[at.slot];
@@ -136,31 +136,39 @@ DEVICE void copy_weights(const Stage& stage, Shared& shared) {
   });
 }
 
-DEVICE void gather_inputs(const Stage& stage, Shared& shared) {
-  constexpr int kLinesPerPass = kGatherThreads / kLinePieces;
+// Each thread copies the same piece of every eighth row.
+DEVICE void gather_step(const Stage& stage, const Plan& plan, int rows, int step, Buffer& buffer) {
+  constexpr int kBatch = 6;  // Addresses that are read together, to wait for them once.
   const int piece = u32(thread_index()) % kLinePieces;
   const int first_line = u32(thread_index()) % kGatherThreads / kLinePieces;
+#pragma unroll
+  for (int octet = 0; octet < kRows / 8; octet += kBatch) {
+    if (octet * 8 >= rows) break;
+    const int count = minimum(kBatch, kRows / 8 - octet);
+    const u16* starts[kBatch];
+#pragma unroll
+    for (int i = 0; i < count; ++i) starts[i] = plan.inputs[(octet + i) * 8 + first_line];
+#pragma unroll
+    for (int i = 0; i < count * kPanels; ++i) {
+      const int line = (octet + i / kPanels) * 8 + first_line;
+      const int k = step * kDepth + i % kPanels * kLineElements + piece * kPieceElements;
+      const u16* start = starts[i / kPanels];
+      if (line < rows) {
+        copy_async(&buffer.inputs[i % kPanels][line][piece ^ first_line], advance(start, k),
+                   start ? 2 * piece_length(stage, k) : 0);
+      }
+    }
+  }
+}
+
+DEVICE void gather_inputs(const Stage& stage, Shared& shared) {
   BufferCursor at;
   for_each_plan(shared, [&](const Plan& plan) {
-    const int rows = plan.tile.rows;
+    const int rows = shuffle(plan.tile.rows, 0);
+#pragma unroll 1
     for (int step = 0; step < step_count(stage); ++step, at.advance()) {
       shared.buffer_ring.wait_empty(at);
-#pragma unroll 2
-      for (int base = 0; base < rows; base += 2 * kLinesPerPass) {
-        const int line = base + first_line;
-        const u16* starts[2] = {plan.inputs[line], plan.inputs[line + kLinesPerPass]};
-#pragma unroll
-        for (int i = 0; i < 2 * kPanels; ++i) {
-          const int pass = i / kPanels;
-          const int k = step * kDepth + i % kPanels * kLineElements + piece * kPieceElements;
-          const int elements = kWholeSteps
-                                   ? kPieceElements
-                                   : maximum(0, minimum(stage.depth() - k, kPieceElements));
-          Piece* to = shared.buffers[at.slot].inputs[i % kPanels][line + pass * kLinesPerPass];
-          copy_async(&to[piece ^ first_line], advance(starts[pass], k),
-                     starts[pass] ? elements * 2 : 0);
-        }
-      }
+      gather_step(stage, plan, rows, step, shared.buffers[at.slot]);
       arrive_after_copies(&shared.buffer_ring.full[at.slot]);
     }
   });
@@ -243,6 +251,18 @@ DEVICE void finish_rows(const Stage& stage, const Plan& plan, int rows, int firs
                         int first_octet, const Sums& sums, Piece* staging) {
   const int lane = lane_index();
   const auto swizzle = [](int piece) { return piece ^ (piece / 8 % kWavePieces); };
+  // Shared memory is slow while another warpgroup multiplies, so all reads of the plan go first.
+  const auto own_place = [&](int i) { return (first_octet + i / 2) * 8 + lane % 4 * 2 + i % 2; };
+  const auto stored_place = [&](int i) {
+    return first_octet * 8 + (lane + i * kWave) / kWavePieces;
+  };
+  Stage::Row own_rows[4];
+  int stored_rows[kSlices];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) own_rows[i] = plan.rows[own_place(i)];
+#pragma unroll
+  for (int i = 0; i < kSlices; ++i) stored_rows[i] = plan.rows[stored_place(i)].index;
+
 #pragma unroll
   for (int slice = 0; slice < kSlices; ++slice) {
     u32 pairs[4];
@@ -253,9 +273,9 @@ DEVICE void finish_rows(const Stage& stage, const Plan& plan, int rows, int firs
       Result results[2];
 #pragma unroll
       for (int odd = 0; odd < 2; ++odd) {
-        const int place = octet * 8 + lane % 4 * 2 + odd;
+        const int place = own_place(i / 2 * 2 + odd);
         const int sum = 4 * octet + 2 * (i % 2) + odd;
-        const Stage::Row& row = plan.rows[place];
+        const Stage::Row& row = own_rows[i / 2 * 2 + odd];
         results[odd] = stage.finish(row, minimum(column, stage.columns() - 1), sums[0][slice][sum],
                                     sums[kDots - 1][slice][sum]);
         if (!kOutputAligned && place < rows && column < stage.columns()) {
@@ -272,17 +292,16 @@ DEVICE void finish_rows(const Stage& stage, const Plan& plan, int rows, int firs
   }
   if constexpr (kOutputAligned) {
     wave_barrier();
+    Piece pieces[kSlices];
 #pragma unroll
-    for (int piece = lane; piece < lane + 16 * kWavePieces; piece += kWave) {
-      const int place = first_octet * 8 + piece / kWavePieces;
-      const int column = first_column + piece % kWavePieces * kPieceElements;
-      const Piece value = staging[swizzle(piece)];
-      Output* output = stage.output(plan.rows[place].index);
-      if (place < rows && column < stage.columns()) {
-        *reinterpret_cast<Piece*>(output + column) = value;
-      }
-    }
+    for (int i = 0; i < kSlices; ++i) pieces[i] = staging[swizzle(lane + i * kWave)];
     wave_barrier();
+    const int column = first_column + lane % kWavePieces * kPieceElements;
+#pragma unroll
+    for (int i = 0; i < kSlices; ++i) {
+      Piece* place = reinterpret_cast<Piece*>(stage.output(stored_rows[i]) + column);
+      if (stored_place(i) < rows && column < stage.columns()) *place = pieces[i];
+    }
   }
 }
 
