@@ -20,6 +20,7 @@ struct Backend {
 };
 
 Backend cuda_backend();
+Backend hip_backend();
 Backend host_backend();
 
 }  // namespace isobit::runtime

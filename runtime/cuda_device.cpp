@@ -7,7 +7,7 @@
 #include "codegen/emulation.h"
 #include "runtime/backend.h"
 #include "runtime/cuda_driver.h"
-#include "runtime/cuda_graph.h"
+#include "runtime/gpu_device.h"
 #include "support/error.h"
 #include "support/log.h"
 
@@ -68,18 +68,6 @@ DeviceInfo describe(int index, int device) {
           .l2_bytes = attribute(device, kL2Bytes)};
 }
 
-// While any thread captures a graph, the driver refuses calls that might synchronise, and spoils
-// that capture. Loading code touches no stream, so it may opt out.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
-
- private:
-  int mode_ = kRelaxedCapture;
-};
-
 std::string link(const std::string& ptx) {
   const Driver& api = driver();
   std::array<char, 4096> errors{};
@@ -117,90 +105,54 @@ struct LoadedFunction : Function {
   Handle handle = nullptr;
 };
 
-class CudaDevice : public Device {
+class Context {
  public:
-  CudaDevice(int index, int device) : Device(describe(index, device)), device_(device) {}
+  explicit Context(int device) : device_(device) {}
 
-  void* allocate(size_t bytes) override {
-    const ContextScope scope(context());
-    void* memory = nullptr;
-    const Result result = api_.allocate(&memory, std::max<size_t>(bytes, 1));
-    if (result != 0) fail_with(result, fmt::format("allocate {} bytes", bytes));
-    return memory;
+  static const Driver& api() { return driver(); }
+  static void check(Result result, std::string_view action) { cuda::check(result, action); }
+
+  // A context takes hundreds of megabytes, so merely listing a GPU doesn't make one. Threads that
+  // race here retain the same one.
+  ContextScope enter() {
+    Handle context = context_.load(std::memory_order_acquire);
+    if (!context) {
+      check(api().retain_context(&context, device_), "open a GPU");
+      context_.store(context, std::memory_order_release);
+    }
+    return ContextScope(context);
   }
 
-  void release(void* memory) noexcept override {
-    const ContextScope scope(context_);
-    api_.release(memory);
-  }
+ private:
+  int device_;
+  std::atomic<Handle> context_ = nullptr;
+};
 
-  void upload(void* to, const void* from_host, size_t bytes, Stream stream) override {
-    const ContextScope scope(context());
-    if (bytes > 0) check(api_.upload(to, from_host, bytes, stream), "copy to the GPU");
-    synchronize(stream);
-  }
-
-  void download(void* to_host, const void* from, size_t bytes, Stream stream) override {
-    const ContextScope scope(context());
-    if (bytes > 0) check(api_.download(to_host, from, bytes, stream), "copy from the GPU");
-    synchronize(stream);
-  }
-
-  void copy(void* to, const void* from, size_t bytes, Stream stream) override {
-    const ContextScope scope(context());
-    if (bytes > 0) check(api_.copy(to, from, bytes, stream), "copy within the GPU");
-  }
-
-  void fill(void* to, uint8_t byte, size_t bytes, Stream stream) override {
-    const ContextScope scope(context());
-    if (bytes > 0) check(api_.fill(to, byte, bytes, stream), "fill memory");
-  }
-
-  Stream create_stream() override {
-    const ContextScope scope(context());
-    Handle stream = nullptr;
-    check(api_.create_stream(&stream, kNonBlockingStream), "make a stream");
-    return stream;
-  }
-
-  void destroy_stream(Stream stream) noexcept override {
-    const ContextScope scope(context_);
-    api_.destroy_stream(stream);
-  }
-
-  void synchronize(Stream stream) override {
-    const ContextScope scope(context());
-    check(api_.synchronize(stream), "finish a stream's work");
-  }
-
-  bool is_capturing(Stream stream) override {
-    const ContextScope scope(context());
-    int status = 0;
-    check(api_.capture_status(stream, &status), "tell whether a stream is being captured");
-    return status != 0;
-  }
+class CudaDevice : public GpuDevice<Context> {
+ public:
+  CudaDevice(int index, int device) : GpuDevice(describe(index, device), device) {}
 
   codegen::Code assemble(codegen::Code code) override {
     if (code.format != codegen::Code::Ptx) return code;
     const RelaxedCapture relaxed;
-    const ContextScope scope(context());
+    const ContextScope scope = enter();
     return {codegen::Code::Cubin, link(code.bytes)};
   }
 
   std::unique_ptr<Function> load(const codegen::Code& code, const codegen::Step& step) override {
     const RelaxedCapture relaxed;
-    const ContextScope scope(context());
+    const ContextScope scope = enter();
     Handle module = nullptr;
-    if (const Result result = api_.load_module(&module, code.bytes.c_str())) {
+    if (const Result result = api().load_module(&module, code.bytes.c_str())) {
       fail_with(result, fmt::format("load {} (the driver is for {}, and can't load code from a "
                                     "later major version's compiler)",
                                     step.unit.symbol, info().driver));
     }
     auto function = std::make_unique<LoadedFunction>();
-    check(api_.get_function(&function->handle, module, step.unit.symbol.c_str()), "find a kernel");
+    check(api().get_function(&function->handle, module, step.unit.symbol.c_str()), "find a kernel");
     if (step.shared_bytes > 0) {
       check(
-          api_.set_function_attribute(function->handle, kMaxDynamicSharedBytes, step.shared_bytes),
+          api().set_function_attribute(function->handle, kMaxDynamicSharedBytes, step.shared_bytes),
           "give a kernel its shared memory");
     }
     return function;
@@ -212,7 +164,7 @@ class CudaDevice : public Device {
       fail(ErrorKind::Argument, "{} would need {} blocks, and a GPU has 2^31 - 1; split the call",
            step.unit.symbol, launch.blocks);
     }
-    const ContextScope scope(context());
+    const ContextScope scope = enter();
     std::array<void*, kMaxLaunchArguments> parameters;
     std::array<TensorMap, kMaxTensorMaps> maps;
     for (size_t i = 0; i < step.arguments.size(); ++i) {
@@ -236,30 +188,10 @@ class CudaDevice : public Device {
       attributes[config.attribute_count++] = {kProgrammaticSerialization, {1}};
     }
     const Handle function = static_cast<const LoadedFunction&>(launch.function).handle;
-    if (const Result result = api_.launch(&config, function, parameters.data(), nullptr)) {
+    if (const Result result = api().launch(&config, function, parameters.data(), nullptr)) {
       fail_with(result, "launch " + step.unit.symbol);
     }
   }
-
-  std::unique_ptr<Recording> record(std::function<void(Stream)> enqueue) override {
-    return record_graph(context(), enqueue);
-  }
-
- private:
-  // A context takes hundreds of megabytes, so merely listing a GPU doesn't make one. Threads that
-  // race here retain the same one.
-  Handle context() {
-    Handle context = context_.load(std::memory_order_acquire);
-    if (!context) {
-      check(api_.retain_context(&context, device_), "open a GPU");
-      context_.store(context, std::memory_order_release);
-    }
-    return context;
-  }
-
-  const Driver& api_ = driver();
-  int device_;
-  std::atomic<Handle> context_ = nullptr;
 };
 
 int device_count() {

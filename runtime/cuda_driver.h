@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "runtime/gpu_device.h"
+
 namespace isobit::runtime::cuda {
 
 using Result = int;
@@ -26,9 +28,9 @@ inline constexpr int kMaxDynamicSharedBytes = 8;
 inline constexpr int kErrorLogBuffer = 5;
 inline constexpr int kErrorLogBytes = 6;
 inline constexpr int kPtxInput = 1;
-inline constexpr unsigned kNonBlockingStream = 1;
-inline constexpr int kThreadLocalCapture = 1;
-inline constexpr int kRelaxedCapture = 2;
+using runtime::kNonBlockingStream;
+using runtime::kRelaxedCapture;
+using runtime::kThreadLocalCapture;
 
 inline constexpr int kClusterDimension = 4;
 inline constexpr int kProgrammaticSerialization = 6;

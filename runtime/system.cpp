@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 
+#include "codegen/amd_tools.h"
 #include "codegen/nvidia_tools.h"
 #include "runtime/backend.h"
 #include "runtime/build_id.h"
@@ -15,7 +16,9 @@ namespace isobit {
 namespace {
 
 // The best first.
-auto backends() { return std::array{runtime::cuda_backend(), runtime::host_backend()}; }
+auto backends() {
+  return std::array{runtime::cuda_backend(), runtime::hip_backend(), runtime::host_backend()};
+}
 
 std::unique_ptr<runtime::Device> make_device(DeviceId id) {
   for (const runtime::Backend& backend : backends()) {
@@ -91,6 +94,7 @@ std::vector<Component> components() {
   }
   list.push_back(probe("NVRTC", codegen::nvrtc_version));
   list.push_back(probe("PTX assembler", codegen::ptx_assembler));
+  list.push_back(probe("hipRTC", codegen::hiprtc_version));
   return list;
 }
 
