@@ -1,5 +1,6 @@
 #include "codegen/dot/template_step.h"
 
+#include "codegen/amd_tools.h"
 #include "codegen/nvidia_tools.h"
 #include "support/error.h"
 #include "templates/templates.h"
@@ -50,22 +51,42 @@ Unit emulated_unit(std::string symbol, const Target& target, const std::string& 
           .listing = [=](Listing listing) { return listing == Listing::Source ? source : ""; }};
 }
 
+std::string identity_of(const Target& target, const std::vector<std::string>& options,
+                        const std::string& source) {
+  std::string identity(target.name);
+  for (const std::string& option : options) identity += " " + option;
+  return identity + "\n" + source;
+}
+
 Unit cuda_unit(std::string symbol, const Target& target, const std::string& source) {
   // The language fixes each rounding, so the compiler may not fuse any.
   static const std::vector<std::string> kOptions{"--std=c++17",      "--fmad=false",
                                                  "--ftz=false",      "--prec-div=true",
                                                  "--prec-sqrt=true", "--diag-suppress=177"};
-  std::string identity(target.name);
-  for (const std::string& option : kOptions) identity += " " + option;
   return {
       .symbol = std::move(symbol),
-      .identity = identity + "\n" + source,
+      .identity = identity_of(target, kOptions, source),
       .compiler_version = [] { return "nvrtc " + nvrtc_version(); },
       .compile = [=] { return Code{Code::Cubin, compile_cuda(source, target, kOptions).cubin}; },
       .listing = [=](Listing listing) -> std::string {
         if (listing == Listing::Ptx) return compile_cuda(source, target, kOptions).ptx;
         return listing == Listing::Source ? source : "";
       }};
+}
+
+Unit hip_unit(std::string symbol, const Target& target, const std::string& source) {
+  // Code objects of version 5 load on every ROCm 6.
+  static const std::vector<std::string> kOptions{"-std=c++17",
+                                                 "-O3",
+                                                 "-mcode-object-version=5",
+                                                 "-ffp-contract=off",
+                                                 "-fno-gpu-flush-denormals-to-zero",
+                                                 "-fhip-fp32-correctly-rounded-divide-sqrt"};
+  return {.symbol = std::move(symbol),
+          .identity = identity_of(target, kOptions, source),
+          .compiler_version = [] { return "hiprtc " + hiprtc_version(); },
+          .compile = [=] { return Code{Code::Hsaco, compile_hip(source, target, kOptions)}; },
+          .listing = [=](Listing listing) { return listing == Listing::Source ? source : ""; }};
 }
 
 }  // namespace
@@ -94,6 +115,10 @@ Step make_step(const Gemm& gemm, const TemplateLaunch& launch, const StageSource
   for (const auto& field : stage.arguments().fields()) step.arguments.push_back(field.argument);
   if (target.emulated) {
     step.unit = emulated_unit(symbol, target, body + emulated_entry(symbol, stage.arguments()));
+  } else if (target.vendor == Vendor::Amd) {
+    step.unit = hip_unit(
+        symbol, target,
+        file("types") + file("hip") + body + device_entry(symbol, launch, stage.arguments()));
   } else {
     step.unit =
         cuda_unit(symbol, target,

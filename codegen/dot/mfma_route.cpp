@@ -1,0 +1,175 @@
+// The schedules of templates/dot/mfma.cuh. The model's rates are from AMD's data sheets.
+
+#include <cmath>
+
+#include "codegen/dot/knobs.h"
+#include "codegen/dot/tiling.h"
+#include "codegen/dot/traffic.h"
+#include "support/arithmetic.h"
+#include "support/error.h"
+
+namespace isobit::codegen {
+namespace dot {
+namespace {
+
+struct Knobs {
+  int rows;       // Of a tile, at most.
+  int waves;      // In a block.
+  int row_waves;  // How many of them share the rows. The rest share the columns.
+  int slices;     // Of 16 columns, for each wave.
+  int depth;      // Elements of k in one step.
+  int buffers;    // Steps that shared memory holds.
+  int scan;       // Blocks find their own rows, with no sort before.
+
+  int threads() const { return waves * 64; }
+  int columns() const { return waves / row_waves * slices * 16; }
+  int row_slices() const { return rows / row_waves / 16; }
+};
+
+const KnobTable<Knobs> kKnobs("mfma", {{"rows", &Knobs::rows, {16, 32, 64, 128, 256}},
+                                       {"waves", &Knobs::waves, {4, 1, 2, 8}},
+                                       {"row_waves", &Knobs::row_waves, {1, 2, 4}},
+                                       {"slices", &Knobs::slices, {1, 2, 4}},
+                                       {"depth", &Knobs::depth, {64, 128, 256}},
+                                       {"buffers", &Knobs::buffers, {2, 1}},
+                                       {"scan", &Knobs::scan, {0, 1}}});
+
+constexpr int kMostScannedRows = 256;
+// Each of a processor's four SIMDs has this many registers for a lane of all its waves.
+constexpr int kRegisters = 512;
+
+// What a block takes of its processor.
+struct Budget {
+  Budget(const Gemm& gemm, const Knobs& knobs)
+      : lines(knobs.columns() * gemm.dot_count()),
+        shared_bytes(knobs.buffers * (lines + knobs.rows) * knobs.depth * 2),
+        sums(knobs.row_slices() * knobs.slices * gemm.dot_count() * 4) {
+    const auto passes = [&](int count) { return ceil_div(count * 8, knobs.threads()); };
+    // A piece that is read element by element takes a register for each.
+    const auto fetched = [&](int count, const Operand& operand) {
+      return passes(count) * (2 + knobs.depth / 64 * (operand.aligned ? 4 : 24));
+    };
+    registers = static_cast<int>(sums + fetched(lines, gemm.weights.back()) +
+                                 fetched(knobs.rows, gemm.input) + 96);
+  }
+
+  int lines;
+  int shared_bytes;
+  int sums;
+  int registers = 0;
+};
+
+bool fits(const Gemm& gemm, const Knobs& knobs) {
+  if (knobs.row_waves > knobs.waves || knobs.row_slices() == 0) return false;
+  const Budget budget(gemm, knobs);
+  return budget.sums <= 128 && budget.registers <= (knobs.waves > 4 ? 224 : 320) &&
+         budget.shared_bytes <= gemm.problem.target.shared_bytes &&
+         !(knobs.scan && gemm.is_dense());
+}
+
+double estimate(const Gemm& gemm, const Traffic& traffic, const Knobs& knobs) {
+  // For one processor and one microsecond.
+  const double products = gemm.problem.target.unit == MatrixUnit::Cdna3 ? 2.1e6 : 0.87e6;
+  constexpr double kLdsBytes = 240'000;
+
+  const Budget budget(gemm, knobs);
+  const double across = std::ceil(traffic.columns / knobs.columns());
+  const double steps = std::ceil(traffic.depth / knobs.depth);
+  const double tiles =
+      across * traffic.over_groups([&](double rows) { return std::ceil(rows / knobs.rows); });
+  const double tile_rows = traffic.rows * across / tiles;
+  const double unit = std::min(knobs.rows, 32 * knobs.row_waves);
+  const double padded_rows = std::ceil(tile_rows / unit) * unit;
+  const double per_processor = std::ceil(tiles / traffic.processors);
+  const double resident = std::min(
+      {1.0 * (gemm.problem.target.shared_bytes / budget.shared_bytes),
+       1.0 * std::max(4 * (kRegisters / budget.registers) / knobs.waves, 1), per_processor});
+
+  // Each term is the time of the busiest processor.
+  const double elements = per_processor * steps * knobs.depth;
+  const double busy_simds = std::min(resident * knobs.waves, 4.0) / 4;
+  const double matrix = elements * budget.lines * padded_rows / (products * busy_simds);
+  const double cache = elements * (budget.lines + tile_rows) * 2 / kCacheBytes;
+  const double lds_lines = 2 * (budget.lines + knobs.rows) + budget.lines * knobs.row_waves +
+                           padded_rows * knobs.waves / knobs.row_waves;
+  const double lds = elements * lds_lines * 2 / kLdsBytes;
+  const double step_time = kMemoryLatency + (knobs.buffers == 1 ? 0.1 : 0);
+  const double latency = per_processor / resident * (2.0 + steps * step_time);
+  const double grouping = knobs.scan ? traffic.rows / 40 : gemm.is_dense() ? 0 : kSortTime;
+  return overlapped(overlapped(traffic.memory_time(), latency),
+                    overlapped(overlapped(cache, lds), matrix)) +
+         grouping;
+}
+
+// HIP counts a launch's threads in 32 bits.
+void require_launchable(const Step& step, language::Program& program) {
+  const int64_t most = UINT32_MAX / step.threads;
+  program.requirements.push_back(
+      {program.apply(language::Op::LessEqual, {step.blocks, program.integer(most)}),
+       fmt::format("a dot has at most {} tiles", most)});
+}
+
+class MfmaRoute : public Route {
+ public:
+  std::string_view name() const override { return "mfma"; }
+
+  std::vector<Candidate> candidates(const Problem& problem, int stage,
+                                    std::span<const int64_t> dyn) const override {
+    if (!serves(problem, stage)) return {};
+    const Gemm gemm(problem, stage);
+    const Traffic traffic(gemm, dyn);
+    std::vector<Candidate> all;
+    kKnobs.for_each([&](const Knobs& knobs) {
+      if (!fits(gemm, knobs) || (knobs.scan && traffic.rows > kMostScannedRows)) return;
+      if (knobs.rows > 2 * traffic.group_sizes.back() + 16) return;
+      all.push_back({kKnobs.print(knobs), estimate(gemm, traffic, knobs)});
+    });
+    // The model has met no hardware, so the tuner gets a wide choice.
+    return cheapest(std::move(all), 32);
+  }
+
+  bool is_legal(const Problem& problem, int stage, const StageSchedule& schedule) const override {
+    const auto knobs = kKnobs.parse(schedule);
+    return serves(problem, stage) && knobs && fits(Gemm(problem, stage), *knobs);
+  }
+
+  void lower(const Problem& problem, int stage, const StageSchedule& schedule,
+             Executable& executable) const override {
+    const Gemm gemm(problem, stage);
+    const Knobs knobs = *kKnobs.parse(schedule);
+    const Tiling tiling{.rows = knobs.rows,
+                        .row_unit = 16,
+                        .columns = knobs.columns(),
+                        .depth = knobs.depth,
+                        .scan = knobs.scan != 0};
+    StageSource source(gemm);
+    TemplateLaunch launch{.name = "mfma",
+                          .threads = knobs.threads(),
+                          .shared_bytes = Budget(gemm, knobs).shared_bytes};
+    prepare_tiles(gemm, tiling, source, launch, executable);
+    launch.constant("kRowWaves", knobs.row_waves);
+    launch.constant("kSlices", knobs.slices);
+    launch.constant("kBuffers", knobs.buffers);
+    launch.flag("kInputsAligned", gemm.input.aligned);
+    launch.flag("kWeightsAligned", gemm.weights.front().aligned && gemm.weights.back().aligned);
+    launch.flag("kOutputAligned", gemm.output_is_aligned());
+    Step& step = executable.steps.emplace_back(make_step(gemm, launch, source));
+    step.blocks = most_tiles(gemm, tiling, executable.program);
+    require_launchable(step, executable.program);
+  }
+
+ private:
+  static bool serves(const Problem& problem, int stage) {
+    return problem.target.vendor == Vendor::Amd && problem.plan.stages[stage].kind == Stage::Dot;
+  }
+};
+
+}  // namespace
+}  // namespace dot
+
+const Route& mfma_route() {
+  static const dot::MfmaRoute route;
+  return route;
+}
+
+}  // namespace isobit::codegen
