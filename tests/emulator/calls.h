@@ -19,7 +19,7 @@ unsigned long long emulate_ballot(bool vote);
 int emulate_shared_increment(int* counter);
 void emulate_wait_for_predecessor();
 void emulate_release_successor();
-void emulate_set_registers(int count, bool grow);
+void emulate_set_registers(int count);
 
 // scalars.cpp
 float emulate_widen_f16(unsigned short bits);

@@ -16,7 +16,6 @@ namespace {
 namespace context = boost::context::detail;
 
 constexpr size_t kStackBytes = 256 << 10;
-constexpr int kRegisterFile = 65536;
 constexpr uint32_t kReorderOdds = 512;
 constexpr uint32_t kEarlyEventOdds = 4096;
 
@@ -61,10 +60,7 @@ void Cluster::create_block(Block& block, int rank) {
   block.gate.expected = threads;
   gate_.expected += threads;
   block.waves.resize(ceil_div(threads, lanes));
-  for (Wave& wave : block.waves) {
-    wave.priority = grid_.random();
-    wave.registers = std::min(kRegisterFile / threads / 8 * 8, 256);
-  }
+  for (Wave& wave : block.waves) wave.priority = grid_.random();
   block.threads.resize(threads);
   for (int index = 0; index < threads; ++index) {
     Thread& thread = block.threads[index];

@@ -88,7 +88,7 @@ struct Wave {
   std::vector<void*> operands;
   Waiters waiters;
 
-  int registers = 0;  // Of each thread.
+  int registers = 0;  // Of all its threads, once setmaxnreg has set them.
   bool fenced = false;
   Groups<Multiply> multiplies;
   std::map<const float*, Accumulator> accumulators;
@@ -113,8 +113,6 @@ struct Block {
   std::vector<Wave> waves;
   Gate gate;
   std::map<size_t, PhaseBarrier> barriers;  // By offset in shared memory.
-  int free_registers = 0;
-  Waiters register_waiters;
 
   bool exited() const { return gate.expected == 0; }
 };

@@ -64,18 +64,15 @@ void emulate_release_successor() {
   require(self().waited_for_predecessor, "it lets the next launch start before the last has ended");
 }
 
-// setmaxnreg. A block starts with as many registers as its threads can have, and none to spare.
-void emulate_set_registers(int count, bool grow) {
+// setmaxnreg. Only the assembler knows how many registers a thread starts with, so this checks just
+// that the counts asked for fit a processor together.
+void emulate_set_registers(int count) {
+  constexpr int kRegisterFile = 65536;
   require(count % 8 == 0 && count >= 24 && count <= 256, "{} is no legal register count", count);
-  Cluster& cluster = Cluster::current();
-  cluster.converge("setmaxnreg", count, [&](auto /*lanes*/) {
-    Block& block = *self().block;
-    const int more = count - self().wave->registers;
-    require(grow ? more >= 0 : more <= 0, "setmaxnreg goes the wrong way, from {} to {}",
-            count - more, count);
-    while (more > block.free_registers) cluster.wait(block.register_waiters, "free registers");
-    block.free_registers -= more;
-    self().wave->registers = count;
-    cluster.wake(block.register_waiters);
+  Cluster::current().converge("setmaxnreg", count, [&](auto /*lanes*/) {
+    self().wave->registers = count * lane_count();
+    int total = 0;
+    for (const Wave& wave : self().block->waves) total += wave.registers;
+    require(total <= kRegisterFile, "its block asks for {} registers", total);
   });
 }

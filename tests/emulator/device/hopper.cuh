@@ -29,12 +29,12 @@ DEVICE void copy_box(Piece* to, const TensorMap* map, int x, int y, int z, Barri
 
 template <int kRegisters>
 DEVICE void shrink_registers() {
-  emulate_set_registers(kRegisters, false);
+  emulate_set_registers(kRegisters);
 }
 
 template <int kRegisters>
 DEVICE void grow_registers() {
-  emulate_set_registers(kRegisters, true);
+  emulate_set_registers(kRegisters);
 }
 
 DEVICE u64 describe_operand(const Piece* start, int band_bytes) {
