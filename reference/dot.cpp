@@ -202,8 +202,10 @@ void dot_rows(MatrixUnit unit, DType dtype, const void* shared, std::span<const 
   if (nvidia) nvidia_dots(unit, dtype, shared, rows, count, results);
   for (size_t row = 0; row < rows.size(); ++row) {
     if (nvidia && !std::isnan(results[row])) continue;
+    // Without the addition, a block of padding could turn an AMD unit's -0 into +0.
     results[row] = step(unit, dtype, static_cast<const uint16_t*>(shared),
-                        static_cast<const uint16_t*>(rows[row]), count, 0);
+                        static_cast<const uint16_t*>(rows[row]), count, 0) +
+                   0.0F;
   }
 }
 

@@ -23,7 +23,7 @@ int block_length(MatrixUnit unit);
 
 // The accumulator `c` after the products a[k] * b[k] for k < count, taken in ascending blocks of
 // block_length(), the last one filled with zeros. `dtype` is F16 or BF16. One matrix instruction is
-// one call, and so is a whole `dot`, from c = 0.
+// one call. A whole `dot` is one from c = 0, plus +0.
 float step(MatrixUnit unit, DType dtype, const uint16_t* a, const uint16_t* b, int64_t count,
            float c);
 

@@ -11,8 +11,6 @@
 namespace isobit::reference {
 namespace {
 
-using language::NodeId;
-using language::Op;
 using language::Store;
 
 // The points of a store, in lexicographic order, as rows along its last variable.
@@ -55,59 +53,30 @@ class Points {
   std::vector<int64_t> extents_;
 };
 
-struct Writes {
-  Lanes offsets;
-  Lanes conditions;
-  Lanes values;
-};
-
-// Hands the writes of each of the rows [first, last) to `sink`, in order.
-void evaluate_rows(const Call& call, const Store& store, const Points& points, int64_t first,
-                   int64_t last, FunctionRef<void(const Writes&)> sink) {
+void run_rows(const Call& call, const Store& target, const Points& points, int64_t first,
+              int64_t last) {
+  const TensorView& tensor = call.tensors[target.tensor];
   Evaluator evaluator(call);
   for (int64_t row = first; row < last; ++row) {
     Evaluator::Scope scope(evaluator);
     points.bind_row(scope, row);
-    const Lanes conditions = evaluator.evaluate(store.condition);
+    const Lanes conditions = evaluator.evaluate(target.condition);
     if (conditions.none()) continue;
-    sink({locate(call.tensors[store.tensor], evaluator.evaluate(store.indices)), conditions,
-          evaluator.evaluate(store.value)});
+    store(tensor, locate(tensor, evaluator.evaluate(target.indices)), conditions,
+          evaluator.evaluate(target.value));
   }
 }
 
-void commit(const TensorView& tensor, const Writes& writes) {
-  store(tensor, writes.offsets, writes.conditions, writes.values);
-}
-
-bool reads(const language::Program& program, language::TensorId tensor) {
-  for (NodeId id = 0; id < program.node_count(); ++id) {
-    if (program[id].op == Op::Load && program[id].value == tensor) return true;
-  }
-  return false;
-}
-
-// One thread writes in order, so the highest point wins. Every point reads the old contents.
-void run_scatter(const Call& call, const Store& store) {
-  const Points points(call, store, nullptr);
-  const TensorView& tensor = call.tensors[store.tensor];
-  const bool defer = reads(call.program, store.tensor);
-  std::vector<Writes> deferred;
-  parallel_for(1, [&](int64_t) {
-    evaluate_rows(call, store, points, 0, points.rows(), [&](const Writes& writes) {
-      defer ? deferred.push_back(writes) : commit(tensor, writes);
-    });
-  });
-  for (const Writes& writes : deferred) commit(tensor, writes);
-}
-
-// A line's rows share their reductions, so one thread takes a short line whole.
+// One thread writes a whole scatter in order, so that the highest point wins. Otherwise it takes a
+// line, if that is short, for a line's rows share their reductions.
 void run_store(const Call& call, const Store& store, const std::vector<int64_t>* sample) {
-  constexpr int64_t kLongestTask = 64;
-  const Points points(call, store, sample);
-  const int64_t task = std::clamp<int64_t>(points.rows_per_line(), 1, kLongestTask);
+  constexpr int64_t kLongestLine = 64;
+  const bool scatter = is_scatter(call.program, store);
+  const Points points(call, store, scatter ? nullptr : sample);
+  if (points.rows() == 0) return;
+  const int64_t task = scatter ? points.rows() : std::min(points.rows_per_line(), kLongestLine);
   parallel_for(ceil_div(points.rows(), task), 1, [&](int64_t first, int64_t last) {
-    evaluate_rows(call, store, points, first * task, std::min(last * task, points.rows()),
-                  [&](const Writes& writes) { commit(call.tensors[store.tensor], writes); });
+    run_rows(call, store, points, first * task, std::min(last * task, points.rows()));
   });
 }
 
@@ -127,9 +96,7 @@ void interpret(const language::Program& program, std::span<const TensorView> ten
   if (options.check_indices) check_indices(program, tensors, dyn, options.unit);
   const Call call{program, tensors, dyn, options.unit};
   for (const Store& store : program.stores) {
-    if (is_scatter(program, store)) {
-      run_scatter(call, store);
-    } else if (store.tensor < std::ssize(options.rows) && options.rows[store.tensor]) {
+    if (store.tensor < std::ssize(options.rows) && options.rows[store.tensor]) {
       const std::vector<int64_t> sample = distinct(*options.rows[store.tensor]);
       run_store(call, store, &sample);
     } else {

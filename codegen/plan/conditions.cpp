@@ -11,15 +11,19 @@ namespace {
 // Conditions that all hold wherever a node is evaluated.
 using Guards = std::set<NodeId>;
 
+// The language's `a and b` is Select(a, b, false).
+bool is_conjunction(const Program& program, NodeId id) {
+  const language::Node& node = program[id];
+  return node.op == Op::And || (node.op == Op::Select && program.constant(node.operands[2]) == 0);
+}
+
 Guards with(const Program& program, Guards guards, NodeId condition) {
-  if (program[condition].op != Op::And) {
+  if (!is_conjunction(program, condition)) {
     guards.insert(condition);
     return guards;
   }
-  for (const NodeId part : program[condition].operands) {
-    guards = with(program, std::move(guards), part);
-  }
-  return guards;
+  const std::vector<NodeId>& parts = program[condition].operands;
+  return with(program, with(program, std::move(guards), parts[0]), parts[1]);
 }
 
 Guards guards_of_operand(Program& program, NodeId id, size_t position, const Guards& guards) {

@@ -20,16 +20,15 @@ std::vector<NodeId> roots_of(const Store& store) {
   return roots;
 }
 
-// The shortest run of the store's leading variables that fixes the node, if there is one.
-std::optional<std::span<const VarId>> row_of(const Program& program, const Store& store,
-                                             NodeId id) {
-  size_t length = 0;
+// The store's variables over which the node repeats, unless it depends on a reduction's.
+std::optional<std::span<const VarId>> loops_around(const Program& program, const Store& store,
+                                                   NodeId id) {
+  const std::span<const VarId> all = store.variables;
   for (const VarId variable : program.free_variables(id)) {
-    const size_t position = std::ranges::find(store.variables, variable) - store.variables.begin();
-    if (position == store.variables.size()) return std::nullopt;
-    length = std::max(length, position + 1);
+    if (std::ranges::count(all, variable) == 0) return std::nullopt;
   }
-  return std::span(store.variables).first(length);
+  const bool per_row = !all.empty() && !program.depends_on(id, all.back());
+  return per_row ? all.first(all.size() - 1) : all;
 }
 
 std::string unused_name(const Program& program, const std::string& wish) {
@@ -102,7 +101,8 @@ Sites find_sites(const Program& program, const Store& store) {
     const Node& node = program[id];
     const bool reduces = is_reduction(node.op);
     if (reduces || node.op == Op::Let) {
-      if (const auto row = row_of(program, store, id)) site.evaluations = volume(program, *row);
+      const auto loops = loops_around(program, store, id);
+      if (loops) site.evaluations = volume(program, *loops);
     }
     const auto variable = static_cast<VarId>(node.value);
     const double terms = reduces ? volume(program, {&variable, 1}) : 1;

@@ -35,7 +35,7 @@ double volume(const Program& program, std::span<const VarId> variables);
 
 // How a store would run a reduction or a let that is left inline.
 struct Site {
-  // A node that depends on the store's leading variables alone runs once for each of their values.
+  // A row is a line along the store's last variable, and computes what it shares just once.
   double evaluations = 0;
   bool in_reduction = false;
   bool is_dot_operand = false;

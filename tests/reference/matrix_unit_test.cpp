@@ -136,7 +136,7 @@ TEST(FastDot, MatchesThePlainModels) {
     float results[kDotWidth];
     dot_rows(unit, dtype, rows[0], std::span(rows).subspan(1), count, results);
     for (size_t row = 1; row < rows.size(); ++row) {
-      const float plain = step(unit, dtype, data[row].data(), data[0].data(), count, 0);
+      const float plain = step(unit, dtype, data[row].data(), data[0].data(), count, 0) + 0.0F;
       ASSERT_PRED2(same, results[row - 1], plain) << "trial " << trial << ", kind " << kind;
     }
   }
