@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.25)
+include(cmake/Toolchain.cmake)
 project(isobit VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ISOBIT_TESTS "Build the tests and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(ISOBIT_PYTHON "Build the Python package" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -36,6 +38,9 @@ isobit_layer(dashboard USES support)
 isobit_library()
 
 add_subdirectory(cli)
+if(ISOBIT_PYTHON)
+  add_subdirectory(python)
+endif()
 if(ISOBIT_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,0 +1,52 @@
+#include "python.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <cstring>
+
+#include "support/environment.h"
+#include "support/error.h"
+
+namespace isobit::cli {
+namespace {
+
+// The working directory, which may be a downloaded model's, is taken off the import path.
+constexpr const char* kScript = R"(
+import sys
+sys.path = [folder for folder in sys.path if folder]
+try:
+    from isobit._commands import main
+except ImportError as error:
+    print(f"isobit: this command needs isobit's Python package, which {sys.executable} can't "
+          f"import ({error}); install it, or set ISOBIT_PYTHON", file=sys.stderr)
+    sys.exit(3)
+sys.exit(main())
+)";
+
+std::string interpreter() {
+  if (const auto named = text_variable("ISOBIT_PYTHON")) return *named;
+  std::array<char, PATH_MAX> path{};
+  if (readlink("/proc/self/exe", path.data(), path.size() - 1) > 0) {
+    std::string beside(path.data());
+    beside.replace(beside.rfind('/'), std::string::npos, "/../.venv/bin/python");
+    if (access(beside.c_str(), X_OK) == 0) return beside;
+  }
+  return "python3";
+}
+
+}  // namespace
+
+void continue_in_python(const std::vector<std::string>& words) {
+  const std::string python = interpreter();
+  std::vector<const char*> argv{python.c_str(), "-c", kScript};
+  for (const std::string& word : words) argv.push_back(word.c_str());
+  argv.push_back(nullptr);
+  execvp(python.c_str(), const_cast<char* const*>(argv.data()));
+  fail(ErrorKind::Environment, "this command needs Python, but {} can't be run: {}", python,
+       std::strerror(errno));
+}
+
+}  // namespace isobit::cli

@@ -1,0 +1,99 @@
+#include "borrow.h"
+
+#include <algorithm>
+
+namespace isobit::python {
+namespace {
+
+template <typename T>
+const T* capsule_pointer(nb::handle capsule, const char* name) {
+  if (!PyCapsule_IsValid(capsule.ptr(), name)) return nullptr;
+  return static_cast<const T*>(PyCapsule_GetPointer(capsule.ptr(), name));
+}
+
+template <typename T>
+void append_bytes(std::string& key, const T* values, size_t count = 1) {
+  key.append(reinterpret_cast<const char*>(values), count * sizeof(T));
+}
+
+}  // namespace
+
+DeviceId Borrowed::device() const {
+  using enum dlpack::DeviceType;
+  switch (tensor.device.type) {
+    case Cpu:
+    case CudaHost:
+    case RocmHost:
+      return {};
+    case Cuda:
+    case CudaManaged:
+      return {DeviceKind::Cuda, tensor.device.id};
+    case Rocm:
+      return {DeviceKind::Hip, tensor.device.id};
+  }
+  throw nb::value_error("it is not on a CPU, CUDA or ROCm device");
+}
+
+void Borrowed::append_layout(std::string& key) const {
+  const auto address = reinterpret_cast<uintptr_t>(type);
+  const char flags = static_cast<char>(int{read_only} | int{tensor.strides != nullptr} << 1);
+  append_bytes(key, &address);
+  append_bytes(key, &flags);
+  append_bytes(key, &tensor.device);
+  append_bytes(key, &tensor.dtype);
+  append_bytes(key, &tensor.rank);
+  append_bytes(key, tensor.shape, tensor.rank);
+  if (tensor.strides) append_bytes(key, tensor.strides, tensor.rank);
+}
+
+const dlpack::ExchangeTable* Borrower::table_of(PyTypeObject* type) {
+  if (auto known = types_.find(type); known != types_.end()) return known->second.table;
+  const nb::handle handle(reinterpret_cast<PyObject*>(type));
+  const auto* table = capsule_pointer<dlpack::ExchangeTable>(
+      nb::getattr(handle, "__dlpack_c_exchange_api__", nb::none()), "dlpack_exchange_api");
+  while (table && table->version.major != dlpack::kMajorVersion) table = table->older;
+  if (table && !table->view) table = nullptr;
+  types_.emplace(type, KnownType{nb::borrow(handle), table});
+  return table;
+}
+
+void Borrower::read_capsule(nb::handle object, Borrowed& borrowed) const {
+  const nb::object exported = exporter_(object);
+  // The capsule is left unconsumed, so its own destructor releases the tensor.
+  borrowed.capsule = exported[0];
+  const auto* versioned =
+      capsule_pointer<dlpack::VersionedTensor>(borrowed.capsule, "dltensor_versioned");
+  if (versioned && versioned->version.major == dlpack::kMajorVersion) {
+    borrowed.tensor = versioned->tensor;
+    borrowed.read_only = (versioned->flags & dlpack::kReadOnlyFlag) != 0;
+  } else if (const auto* plain = capsule_pointer<dlpack::Tensor>(borrowed.capsule, "dltensor")) {
+    borrowed.tensor = *plain;
+  } else {
+    throw nb::value_error("its DLPack version is not 1");
+  }
+  if (const nb::object code = exported[1]; !code.is_none()) {
+    borrowed.tensor.dtype.code = nb::cast<uint8_t>(code);
+  }
+}
+
+Borrowed Borrower::borrow(nb::handle object) {
+  Borrowed borrowed;
+  if (object.is_none()) return borrowed;
+  borrowed.type = Py_TYPE(object.ptr());
+  borrowed.table = table_of(borrowed.type);
+  if (!borrowed.table) {
+    read_capsule(object, borrowed);
+  } else if (borrowed.table->view(object.ptr(), &borrowed.tensor) != 0) {
+    throw nb::python_error();
+  }
+  if (!borrowed.tensor.data && std::ranges::count(borrowed.shape(), 0) == 0) {
+    throw nb::value_error("it has no memory of its own");
+  }
+  return borrowed;
+}
+
+void Borrower::borrow_all(nb::handle tuple, std::vector<Borrowed>& into) {
+  for (nb::handle object : nb::borrow<nb::tuple>(tuple)) into.push_back(borrow(object));
+}
+
+}  // namespace isobit::python

@@ -1,0 +1,98 @@
+#include "dispatcher.h"
+
+#include <string>
+
+namespace isobit::python {
+namespace {
+
+// Above the number of batch sizes that a server sees, times its operations.
+constexpr size_t kMostPlans = 1 << 14;
+
+// The framework's allocator orders reuse on the stream, so the workspace may be released as soon as
+// the kernel is enqueued.
+class FrameworkWorkspace final : public Allocator {
+ public:
+  FrameworkWorkspace(const Plan& plan, Borrower& borrower) : plan_(plan), borrower_(borrower) {}
+
+  void* output(int, const TensorView&) override {
+    throw Error(ErrorKind::Internal, "a plan left out an output");
+  }
+
+  void* workspace(size_t bytes, DeviceId) override {
+    const nb::gil_scoped_acquire locked;
+    tensor_ = plan_.workspace(bytes);
+    return borrower_.borrow(tensor_).data();
+  }
+
+ private:
+  const Plan& plan_;
+  Borrower& borrower_;
+  nb::object tensor_;
+};
+
+void* current_stream(const Plan& plan, const Borrowed& tensor) {
+  if (!tensor.table) return reinterpret_cast<void*>(nb::cast<uintptr_t>(plan.stream()));
+  void* stream = nullptr;
+  const auto [type, id] = tensor.tensor.device;
+  if (tensor.table->current_stream(type, id, &stream) != 0) throw nb::python_error();
+  return stream;
+}
+
+}  // namespace
+
+nb::object Dispatcher::find_plan(nb::handle planner, nb::handle options, const nb::args& tensors,
+                                 Bound& bound) {
+  nb::object key;
+  try {
+    borrower_.borrow_all(tensors, bound.tensors);
+    std::string layouts;
+    layouts.reserve(80 * bound.tensors.size());
+    for (const Borrowed& tensor : bound.tensors) tensor.append_layout(layouts);
+    key = nb::make_tuple(planner, options, nb::bytes(layouts.data(), layouts.size()));
+    if (PyObject* known = PyDict_GetItemWithError(plans_.ptr(), key.ptr())) {
+      return nb::borrow(known);
+    }
+    if (PyErr_Occurred()) throw nb::python_error();
+  } catch (const std::exception&) {
+    // The planner meets the same fault, and knows the argument's name.
+    planner(options, *tensors);
+    throw;
+  }
+  nb::object plan = planner(options, *tensors);
+  if (plans_.size() >= kMostPlans) forget_plans();
+  plans_[key] = plan;
+  return plan;
+}
+
+void Dispatcher::complete(const Plan& plan, Bound& bound) {
+  bound.allocated = plan.allocate();
+  borrower_.borrow_all(bound.allocated, bound.tensors);
+  bound.views = plan.views;
+  for (size_t i = 0; i < bound.views.size(); ++i) {
+    bound.views[i].data = bound.tensors.at(plan.sources[i]).data();
+  }
+}
+
+Dispatcher::Bound Dispatcher::bind(const Plan& plan, const nb::tuple& tensors) {
+  Bound bound;
+  borrower_.borrow_all(tensors, bound.tensors);
+  complete(plan, bound);
+  return bound;
+}
+
+nb::object Dispatcher::call(nb::handle planner, nb::handle options, const nb::args& tensors) {
+  Bound bound;
+  bound.tensors.reserve(2 * tensors.size());
+  const nb::object found = find_plan(planner, options, tensors, bound);
+  const Plan& plan = *nb::inst_ptr<Plan>(found);
+  complete(plan, bound);
+  if (plan.kernel) {
+    void* stream = current_stream(plan, bound.tensors[plan.sources.front()]);
+    FrameworkWorkspace workspace(plan, borrower_);
+    const nb::gil_scoped_release unlocked;
+    plan.kernel->launch(bound.views, stream, workspace);
+  }
+  return bound.allocated;
+}
+
+}  // namespace isobit::python

@@ -1,0 +1,53 @@
+// The path of a call from Python. Python plans the first call of each layout: it checks the
+// arguments, picks a kernel and says how the kernel sees them. Later calls only follow the plan.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <vector>
+
+#include "borrow.h"
+#include "isobit/kernel.h"
+
+namespace isobit::python {
+
+struct Plan {
+  std::optional<Kernel> kernel;   // None if there is nothing to compute.
+  std::vector<TensorView> views;  // The kernel's arguments, without their data.
+  // Whose data each view has: positions among the call's tensors, followed by the allocated ones.
+  std::vector<int> sources;
+  nb::callable allocate;   // Returns a tuple of new tensors, which is the call's result.
+  nb::callable workspace;  // Returns a new tensor of so many bytes.
+  nb::callable stream;     // Returns the current stream, for tensors with no exchange table.
+};
+
+class Dispatcher {
+ public:
+  explicit Dispatcher(nb::callable exporter) : borrower_(std::move(exporter)) {}
+
+  // Runs planner(options, *tensors), which returns a Plan, unless it has already done so for equal
+  // options and layouts. Then launches the plan, and returns what it allocated.
+  nb::object call(nb::handle planner, nb::handle options, const nb::args& tensors);
+  void forget_plans() { plans_.clear(); }
+
+  // A call's arguments, alive for as long as this is.
+  struct Bound {
+    std::vector<Borrowed> tensors;
+    nb::object allocated;
+    std::vector<TensorView> views;
+  };
+
+  Bound bind(const Plan& plan, const nb::tuple& tensors);
+  Borrower& borrower() { return borrower_; }
+
+ private:
+  nb::object find_plan(nb::handle planner, nb::handle options, const nb::args& tensors,
+                       Bound& bound);
+  void complete(const Plan& plan, Bound& bound);
+
+  Borrower borrower_;
+  nb::dict plans_;
+};
+
+}  // namespace isobit::python

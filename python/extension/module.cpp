@@ -1,0 +1,186 @@
+// isobit._core: the public C++ API and the dispatcher, as _core.pyi declares them.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "dispatcher.h"
+#include "isobit/system.h"
+#include "isobit/tuning.h"
+
+namespace isobit::python {
+namespace {
+
+using namespace nb::literals;
+using Sizes = std::vector<int64_t>;
+
+void translate_error(const std::exception_ptr& thrown, void* compile_error) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyObject* type = PyExc_RuntimeError;
+    if (error.kind() == ErrorKind::Compile) type = static_cast<PyObject*>(compile_error);
+    if (error.kind() == ErrorKind::Argument) type = PyExc_ValueError;
+    if (error.kind() == ErrorKind::OutOfMemory) type = PyExc_MemoryError;
+    // A message may quote a file that isn't UTF-8, which this call tolerates.
+    PyErr_Format(type, "%s", error.what());
+  }
+}
+
+DType dtype_named(const std::string& name) {
+  if (const auto dtype = parse_dtype(name)) return *dtype;
+  throw Error(ErrorKind::Argument, "'" + name + "' is not a dtype that isobit has");
+}
+
+TensorView make_view(const std::string& dtype, const std::string& device, const Sizes& shape,
+                     const Sizes& strides) {
+  if (shape.size() > kMaxRank || strides.size() != shape.size()) {
+    throw Error(ErrorKind::Argument, "a tensor has " + std::to_string(shape.size()) +
+                                         " axes that can't be merged; the most is " +
+                                         std::to_string(kMaxRank));
+  }
+  TensorView view{.dtype = dtype_named(dtype),
+                  .device = parse_device(device),
+                  .rank = static_cast<int>(shape.size())};
+  std::ranges::copy(shape, view.shape.begin());
+  std::ranges::copy(strides, view.strides.begin());
+  return view;
+}
+
+nb::tuple layout_of(const Borrowed& borrowed) {
+  const dlpack::Tensor& tensor = borrowed.tensor;
+  std::optional<Sizes> strides;
+  if (tensor.strides) strides.emplace(tensor.strides, tensor.strides + tensor.rank);
+  return nb::make_tuple(nb::make_tuple(tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes),
+                        to_string(borrowed.device()),
+                        Sizes(tensor.shape, tensor.shape + tensor.rank), strides,
+                        borrowed.read_only);
+}
+
+Kernel with_bindings(const Kernel& kernel, const nb::dict& values) {
+  Bindings bindings;
+  for (const auto& [key, value] : values) {
+    const auto name = nb::cast<std::string>(key);
+    if (nb::isinstance<nb::str>(value)) {
+      bindings.dtypes[name] = dtype_named(nb::cast<std::string>(value));
+    } else if (!nb::try_cast(value, bindings.sizes[name])) {
+      throw Error(ErrorKind::Argument, name + " must be a size that fits 64 bits");
+    }
+  }
+  return kernel.with_bindings(bindings);
+}
+
+void bind_kernel(nb::module_& module) {
+  nb::class_<TensorView>(module, "View")
+      .def(nb::new_(&make_view))
+      .def_prop_ro("dtype", [](const TensorView& view) { return name_of(view.dtype); })
+      .def_prop_ro("shape", [](const TensorView& view) {
+        return Sizes(view.sizes().begin(), view.sizes().end());
+      });
+
+  nb::class_<Parameter>(module, "Parameter")
+      .def_ro("name", &Parameter::name)
+      .def_prop_ro("is_output", [](const Parameter& self) { return self.role == Role::Output; })
+      .def_prop_ro("is_written", [](const Parameter& self) { return self.role != Role::Input; });
+
+  nb::class_<Kernel>(module, "Kernel")
+      .def_static("from_source",
+                  [](std::string_view text, std::string_view name) {
+                    return Kernel::from_source(text, name);
+                  })
+      .def_static("load", &Kernel::load)
+      .def_prop_ro("source", &Kernel::source)
+      .def_prop_ro("name", [](const Kernel& self) { return self.signature().name; })
+      .def_prop_ro("declaration", [](const Kernel& self) { return self.signature().text; })
+      .def_prop_ro("parameters", [](const Kernel& self) { return self.signature().parameters; })
+      .def("with_bindings", &with_bindings)
+      .def("outputs", [](const Kernel& self, const std::vector<TensorView>& inputs) {
+        return self.outputs(inputs);
+      });
+}
+
+nb::object reference(Dispatcher& dispatcher, const Plan& plan, const nb::tuple& tensors,
+                     std::string_view target) {
+  const Dispatcher::Bound bound = dispatcher.bind(plan, tensors);
+  {
+    const nb::gil_scoped_release unlocked;
+    run_reference(plan.kernel.value(), bound.views, target);
+  }
+  return bound.allocated;
+}
+
+nb::dict tune_plan(Dispatcher& dispatcher, const Plan& plan, const nb::tuple& tensors) {
+  const Dispatcher::Bound bound = dispatcher.bind(plan, tensors);
+  const Result result = [&] {
+    const nb::gil_scoped_release unlocked;
+    return tune(plan.kernel.value(), bound.views);
+  }();
+  if (result.status == Result::Failed) throw Error(result.error_kind, result.error);
+  nb::dict faults;
+  for (const Trial& trial : result.trials) {
+    if (!trial.fault.empty()) faults[trial.schedule.c_str()] = trial.fault;
+  }
+  nb::dict fields;
+  fields["schedule"] = result.schedule;
+  fields["microseconds"] = result.microseconds;
+  fields["default_microseconds"] = result.default_microseconds;
+  fields["floor_microseconds"] = result.floor_microseconds;
+  fields["bits_compared"] = result.bits_compared;
+  fields["cached"] = result.status == Result::Cached;
+  fields["faults"] = faults;
+  return fields;
+}
+
+void bind_dispatcher(nb::module_& module) {
+  nb::class_<Plan>(module, "Plan")
+      .def(nb::init<std::optional<Kernel>, std::vector<TensorView>, std::vector<int>, nb::callable,
+                    nb::callable, nb::callable>(),
+           "kernel"_a.none(), "views"_a, "sources"_a, "allocate"_a, "workspace"_a, "stream"_a);
+
+  nb::class_<Dispatcher>(module, "Dispatcher")
+      .def(nb::init<nb::callable>())
+      .def("call", &Dispatcher::call, "planner"_a, "options"_a.none(), "tensors"_a)
+      .def("forget_plans", &Dispatcher::forget_plans)
+      .def("layout", [](Dispatcher& self,
+                        nb::handle tensor) { return layout_of(self.borrower().borrow(tensor)); })
+      .def("reference", &reference)
+      .def("tune", &tune_plan);
+}
+
+void bind_system(nb::module_& module) {
+  module.def("version", &version);
+  module.def("prometheus_stats", &prometheus_stats, "The counters in Prometheus' text format.");
+  module.def("set_launch_overlap", &set_launch_overlap, "enabled"_a,
+             "Whether a launch may begin while the one before it drains (PDL). On at first.");
+  module.def(
+      "stats",
+      [] {
+        nb::dict counters;
+        for (const Counter& counter : stats()) counters[nb::cast(counter.name)] = counter.value;
+        return counters;
+      },
+      "This process's counters: compiles, disk_hits, launches and others.");
+}
+
+}  // namespace
+}  // namespace isobit::python
+
+NB_MODULE(_core, module) {
+  namespace nb = nanobind;
+  using namespace isobit::python;
+  // The dispatcher and its plans last as long as the process.
+  nb::set_leak_warnings(false);
+  PyObject* compile_error = PyErr_NewExceptionWithDoc(
+      "isobit.CompileError", "Kernel text is wrong, or the device can't run a construct in it.",
+      PyExc_ValueError, nullptr);
+  module.attr("CompileError") = nb::handle(compile_error);
+  nb::register_exception_translator(translate_error, compile_error);
+  bind_kernel(module);
+  bind_dispatcher(module);
+  bind_system(module);
+}

@@ -1,0 +1,29 @@
+"""The commands that the native program parses and then hands to Python (cli/python.h)."""
+
+import signal
+import sys
+from pathlib import Path
+
+from isobit._checkpoint import pad_checkpoint
+
+_BAD_INPUT = 2
+_ENVIRONMENT = 3
+
+
+def _run(command: str, *words: str) -> int:
+    model, target, gpus = words
+    pad_checkpoint(Path(model), Path(target), int(gpus))
+    return 0
+
+
+def main() -> int:
+    # As an exception, a request to stop removes unfinished work.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _run(*sys.argv[1:])
+    except (ValueError, OSError) as error:
+        print(f"isobit: {error}", file=sys.stderr)
+        return _BAD_INPUT if isinstance(error, ValueError) else _ENVIRONMENT
+    except KeyboardInterrupt:
+        print("isobit: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT

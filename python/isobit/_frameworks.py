@@ -1,0 +1,170 @@
+"""What DLPack leaves to each framework: new tensors, streams, and NumPy's extra dtypes.
+
+A framework is never imported here. One of its tensors shows that the caller has done so.
+"""
+
+import abc
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from isobit import _dtypes
+
+Tensor = Any
+Shape = tuple[int, ...]
+
+
+def compact_strides(shape: Sequence[int]) -> Shape:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+class Framework(abc.ABC):
+    """A framework on one device."""
+
+    def __init__(self, module: Any, device: Any) -> None:
+        self._module = module
+        self._device = device
+
+    @abc.abstractmethod
+    def export(self, tensor: Tensor) -> tuple[object, int | None]:
+        """A DLPack capsule, made with no wait, and the type code that stands in for its own."""
+
+    @abc.abstractmethod
+    def dtype(self, framework_name: str) -> Any: ...
+
+    @abc.abstractmethod
+    def empty(self, shape: Shape, dtype: Any) -> Tensor: ...
+
+    def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Tensor]:
+        """The quickest way to call `empty` with these arguments again and again."""
+        return functools.partial(self.empty, shape, dtype)
+
+    def workspace(self, size: int) -> Tensor:
+        return self.empty((size,), self.dtype("uint8"))
+
+    @abc.abstractmethod
+    def stream(self) -> int: ...
+
+    @abc.abstractmethod
+    def synchronize(self) -> None: ...
+
+
+class _Torch(Framework):
+    def export(self, tensor: Tensor) -> tuple[object, int | None]:
+        return self._module.utils.dlpack.to_dlpack(tensor), None
+
+    def dtype(self, framework_name: str) -> Any:
+        return getattr(self._module, framework_name)
+
+    def empty(self, shape: Shape, dtype: Any) -> Tensor:
+        return self._module.empty(shape, dtype=dtype, device=self._device)
+
+    def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Tensor]:
+        # Inductor's allocator skips the dispatcher, which would cost as much as the launch.
+        core, index = self._module._C, self._device.index
+        guards = getattr(getattr(core, "_dynamo", None), "guards", None)
+        direct = getattr(guards, f"_empty_strided_{self._device.type}", None)
+        usual = super().allocator(shape, dtype)
+        if direct is None:
+            return usual
+        on_current_device = functools.partial(direct, shape, compact_strides(shape), dtype)
+        if self._device.type == "cpu":
+            return on_current_device
+        current_device = core._cuda_getDevice
+        return lambda: on_current_device() if current_device() == index else usual()
+
+    def stream(self) -> int:
+        if self._device.type == "cpu":
+            return 0
+        return int(self._module.cuda.current_stream(self._device).cuda_stream)
+
+    def synchronize(self) -> None:
+        if self._device.type != "cpu":
+            self._module.cuda.current_stream(self._device).synchronize()
+
+
+class _NumPy(Framework):
+    def export(self, tensor: Tensor) -> tuple[object, int | None]:
+        # DLPack refuses ml_dtypes' types, so they travel as unsigned integers.
+        if tensor.dtype.type.__module__ == "ml_dtypes":
+            known = _dtypes.BY_FRAMEWORK_NAME.get(tensor.dtype.name)
+            if known is None:
+                raise BufferError(f"isobit has no {tensor.dtype.name}")
+            return self._capsule(tensor.view(f"u{tensor.itemsize}")), known.dlpack_code
+        return self._capsule(tensor), None
+
+    def _capsule(self, tensor: Tensor) -> object:
+        # Only DLPack 1 can mark a tensor read-only, and only NumPy 2.1 and later speak it.
+        if tensor.flags.writeable:
+            return tensor.__dlpack__()
+        return tensor.__dlpack__(max_version=(1, 0))
+
+    def dtype(self, framework_name: str) -> Any:
+        if not framework_name.startswith(("bfloat", "float8")):
+            return framework_name
+        try:
+            import ml_dtypes
+        except ImportError:
+            raise ValueError(f"an array of {framework_name} needs the package ml_dtypes") from None
+        return getattr(ml_dtypes, framework_name)
+
+    def empty(self, shape: Shape, dtype: Any) -> Tensor:
+        return self._module.empty(shape, dtype)
+
+    def stream(self) -> int:
+        return 0
+
+    def synchronize(self) -> None:
+        pass
+
+
+class _CuPy(_NumPy):
+    def _capsule(self, tensor: Tensor) -> object:
+        with self._device:
+            return tensor.__dlpack__(stream=-1)
+
+    def empty(self, shape: Shape, dtype: Any) -> Tensor:
+        with self._device:
+            return super().empty(shape, dtype)
+
+    def stream(self) -> int:
+        return int(self._module.cuda.get_current_stream(self._device.id).ptr)
+
+    def synchronize(self) -> None:
+        self._module.cuda.get_current_stream(self._device.id).synchronize()
+
+
+_FRAMEWORKS: tuple[tuple[str, str, Callable[[Any, Any], Framework]], ...] = (
+    ("torch", "Tensor", _Torch),
+    ("numpy", "ndarray", _NumPy),
+    ("cupy", "ndarray", _CuPy),
+)
+
+
+def framework_of(tensor: Tensor) -> Framework:
+    for module_name, type_name, framework in _FRAMEWORKS:
+        module = sys.modules.get(module_name)
+        if module is not None and isinstance(tensor, getattr(module, type_name)):
+            return framework(module, getattr(tensor, "device", None))
+    raise TypeError(f"it is {type(tensor).__name__}, not a tensor of PyTorch, NumPy or CuPy")
+
+
+def export(tensor: Tensor) -> tuple[object, int | None]:
+    return framework_of(tensor).export(tensor)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether torch.compile or torch.export is recording what is done to this tensor."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling() and isinstance(tensor, torch.Tensor)
+
+
+def traced_ops() -> Any:
+    import isobit.torch_ops
+
+    return isobit.torch_ops.NAMESPACE

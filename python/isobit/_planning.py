@@ -1,0 +1,236 @@
+"""Plans: how a call's tensors become a kernel's arguments.
+
+A planner runs once for each layout of a call's tensors. It checks them, picks a kernel, and says
+how the kernel sees each one. `dispatch` then repeats such calls in C++ alone.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from isobit import _core, _dtypes, _frameworks
+from isobit._frameworks import Shape, Tensor, compact_strides
+
+_dispatcher = _core.Dispatcher(_frameworks.export)
+dispatch = _dispatcher.call
+
+
+class Layout(NamedTuple):
+    """An argument of a call, or a view of one."""
+
+    name: str
+    source: int  # Its place among the call's tensors, followed by the allocated ones.
+    dtype: str  # isobit's name for it, or else the framework's.
+    framework_dtype: Any
+    item_bytes: int
+    shape: Shape
+    strides: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_known_dtype(self) -> bool:
+        return self.dtype in _dtypes.BY_NAME
+
+    def viewed(self, shape: Sequence[int], strides: Sequence[int]) -> "Layout":
+        return self._replace(shape=tuple(shape), strides=tuple(strides))
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.dtype}{list(self.shape)}"
+
+
+def merge_axes(count: int, *spans: tuple[Layout, int]) -> list[Layout]:
+    """Views with as few axes as strides allow, and at least one, in place of `count` equal axes.
+
+    Each span is a tensor and the first of those axes in it.
+    """
+    first, start = spans[0]
+    shape = first.shape[start : start + count]
+    # A lone axis of size 1 keeps its stride, so that one row and many share a compiled kernel.
+    kept = [axis for axis in range(count) if shape[axis] != 1] or list(range(count))[-1:]
+    if 0 in shape:
+        kept = [count - 1]
+    sizes: list[int] = []
+    strides: list[Shape] = []
+    for axis in kept:
+        steps = tuple(tensor.strides[at + axis] for tensor, at in spans)
+        if sizes and strides[-1] == tuple(step * shape[axis] for step in steps):
+            sizes[-1] *= shape[axis]
+            strides[-1] = steps
+        else:
+            sizes.append(shape[axis] if all(shape) else 0)
+            strides.append(steps)
+    if not sizes:
+        sizes, strides = [1], [tuple(math.prod(tensor.shape[at:]) for tensor, at in spans)]
+    return [
+        tensor.viewed(
+            (*tensor.shape[:at], *sizes, *tensor.shape[at + count :]),
+            (*tensor.strides[:at], *(each[i] for each in strides), *tensor.strides[at + count :]),
+        )
+        for i, (tensor, at) in enumerate(spans)
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class TuningResult:
+    """The winning schedule, with times for one call from cold caches."""
+
+    schedule: str
+    microseconds: float
+    default_microseconds: float
+    floor_microseconds: float
+    bits_compared: int
+    cached: bool  # Whether the table had it already.
+    faults: dict[str, str]  # Schedules that were rejected, and why. Each is a bug in isobit.
+
+
+_tuned: contextvars.ContextVar[list[TuningResult] | None] = contextvars.ContextVar(
+    "tuned", default=None
+)
+
+
+@contextlib.contextmanager
+def tuning() -> Iterator[list[TuningResult]]:
+    """Inside, the first call of each layout is tuned before it runs. Yields the results."""
+    results: list[TuningResult] = []
+    token = _tuned.set(results)
+    _dispatcher.forget_plans()
+    try:
+        yield results
+    finally:
+        _tuned.reset(token)
+
+
+class Call:
+    """Collects a call's tensors, each in turn, and what it allocates; then makes the plan."""
+
+    def __init__(self, operation: str) -> None:
+        self._operation = operation
+        self._tensors: list[Tensor] = []
+        self._allocators: list[Callable[[], Tensor]] = []
+        # The first tensor's name, device and framework, which the others must share.
+        self._first: tuple[str, str, _frameworks.Framework] | None = None
+
+    def fail(self, problem: str) -> NoReturn:
+        raise ValueError(f"{self._operation}: {problem}") from None
+
+    def tensor(self, name: str, value: Tensor, *, written: bool = False) -> Layout:
+        try:
+            framework = _frameworks.framework_of(value)
+            dlpack_dtype, device, shape, strides, read_only = _dispatcher.layout(value)
+        except (TypeError, ValueError, BufferError, RuntimeError) as error:
+            self.fail(f"{name} can't be used: {str(error).splitlines()[0]}")
+        if written and read_only:
+            self.fail(f"{name} is read-only")
+        first_name, first_device, first = self._first = self._first or (name, device, framework)
+        if device != first_device:
+            self.fail(f"{name} is on {device}, but {first_name} is on {first_device}")
+        if type(framework) is not type(first):
+            self.fail(f"{name} and {first_name} belong to different frameworks")
+        known = _dtypes.BY_DLPACK.get(dlpack_dtype)
+        _, bits, lanes = dlpack_dtype
+        self._tensors.append(value)
+        return Layout(
+            name,
+            len(self._tensors) - 1,
+            known.name if known else str(value.dtype),
+            value.dtype,
+            bits * lanes // 8,
+            tuple(shape),
+            compact_strides(shape) if strides is None else tuple(strides),
+        )
+
+    def optional(self, name: str, value: Tensor | None, *, written: bool = False) -> Layout | None:
+        if value is None:
+            self._tensors.append(None)
+            return None
+        return self.tensor(name, value, written=written)
+
+    def rows(self, name: str, value: Tensor, *, written: bool = False) -> Layout:
+        """A tensor of floats with at least one axis."""
+        tensor = self.tensor(name, value, written=written)
+        self.require_dtype(tensor, *_dtypes.FLOATS)
+        if tensor.rank == 0:
+            self.fail(f"{tensor}, but must have an axis")
+        return tensor
+
+    def allocate(self, name: str, shape: Sequence[int], dtype: Layout | str) -> Layout:
+        """Adds a new tensor to the call's result. All the call's own tensors must have come."""
+        if isinstance(dtype, str):
+            known = _dtypes.BY_NAME[dtype]
+            element = (dtype, self._framework.dtype(known.framework_name), known.bits // 8)
+        else:
+            element = (dtype.dtype, dtype.framework_dtype, dtype.item_bytes)
+        if math.prod(filter(None, shape)) * element[2] >= 2**63:
+            self.fail(f"shape {list(shape)} of {name} is too large")
+        source = len(self._tensors) + len(self._allocators)
+        self._allocators.append(self._framework.allocator(tuple(shape), element[1]))
+        return Layout(name, source, *element, tuple(shape), compact_strides(shape))
+
+    def allocate_none(self) -> None:
+        """Adds None to the call's result."""
+        self._allocators.append(type(None))
+
+    def require_dtype(self, tensor: Layout, *dtypes: str) -> None:
+        if tensor.dtype not in dtypes:
+            self.fail(f"dtype mismatch: {tensor}, but must be {' or '.join(dtypes)}")
+
+    def require_shape(self, tensor: Layout, shape: Sequence[int], because: Layout) -> None:
+        if tensor.shape != tuple(shape):
+            self.fail(
+                f"{tensor.name} shape mismatch: it is {list(tensor.shape)}, "
+                f"but must be {list(shape)} as {because}"
+            )
+
+    def require_like(self, tensor: Layout, shape: Sequence[int], like: Layout) -> None:
+        """The tensor must have this shape, which follows from `like`, and the dtype of `like`."""
+        self.require_shape(tensor, shape, like)
+        self.require_dtype(tensor, like.dtype)
+
+    def view(self, tensor: Layout) -> _core.View:
+        if not tensor.is_known_dtype:
+            self.fail(f"{tensor}, a dtype that kernels can't take")
+        assert self._first is not None
+        try:
+            return _core.View(tensor.dtype, self._first[1], tensor.shape, tensor.strides)
+        except ValueError as error:
+            self.fail(f"{tensor.name}: {error}")
+
+    def plan(self, kernel: _core.Kernel | None, arguments: Sequence[Layout]) -> _core.Plan:
+        plan = self._plan(kernel, arguments)
+        results = _tuned.get()
+        if results is not None and kernel and all(all(each.shape) for each in arguments):
+            results.append(self.tune(kernel, arguments))
+        return plan
+
+    def tune(self, kernel: _core.Kernel, arguments: Sequence[Layout]) -> TuningResult:
+        self._framework.synchronize()
+        return TuningResult(**_dispatcher.tune(self._plan(kernel, arguments), (*self._tensors,)))
+
+    def reference(
+        self, kernel: _core.Kernel, arguments: Sequence[Layout], target: str
+    ) -> tuple[Tensor, ...]:
+        self._framework.synchronize()
+        return _dispatcher.reference(self._plan(kernel, arguments), (*self._tensors,), target)
+
+    @property
+    def _framework(self) -> _frameworks.Framework:
+        if self._first is None:
+            self.fail("no argument shows the framework and the device; pass the outputs as out=")
+        return self._first[2]
+
+    def _plan(self, kernel: _core.Kernel | None, arguments: Sequence[Layout]) -> _core.Plan:
+        allocators = tuple(self._allocators)
+        return _core.Plan(
+            kernel,
+            [self.view(tensor) for tensor in arguments],
+            [tensor.source for tensor in arguments],
+            (lambda: tuple([allocate() for allocate in allocators])) if allocators else tuple,
+            self._framework.workspace,
+            self._framework.stream,
+        )

@@ -1,0 +1,61 @@
+"""isobit as an experts implementation of Hugging Face transformers. Importing this registers it:
+
+import isobit.transformers
+model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="isobit")
+"""
+
+from typing import Any
+
+import torch
+from transformers.integrations import moe
+
+from isobit import ops, torch_ops
+from isobit._frameworks import Tensor
+
+NAME = "isobit"
+
+# By the config's hidden_act.
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def _activation(experts: Any) -> str:
+    """Refuses a layer that computes something other than `fused_experts` does."""
+    config = experts.config
+    name = getattr(config, "hidden_act", None) or getattr(config, "hidden_activation", None)
+    if not experts.has_gate or type(experts)._apply_gate is not moe._default_apply_gate:
+        lacking = "its own gating"
+    elif experts.is_transposed or not experts.is_concatenated:
+        lacking = "transposed or interleaved weights"
+    elif name not in _ACTIVATIONS:
+        lacking = f"the activation {name!r}"
+    else:
+        return _ACTIVATIONS[name]
+    raise ValueError(
+        f"{type(experts).__name__} has {lacking}, which experts_implementation={NAME!r} lacks"
+    )
+
+
+def experts_forward(
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    w1, w2, activation = experts.gate_up_proj, experts.down_proj, _activation(experts)
+    b1 = experts.gate_up_proj_bias if experts.has_bias else None
+    b2 = experts.down_proj_bias if experts.has_bias else None
+    # Tuning tables have the layer with f32 router weights.
+    inputs = (hidden_states, w1, w2, top_k_weights.float(), top_k_index)
+    if torch.is_grad_enabled():
+        # A backward pass through this is an error. A plain call would cut the gradient in silence.
+        return torch_ops.NAMESPACE.fused_experts(*inputs, None, b1, b2, activation, False, -1)
+    return ops.fused_experts(*inputs, activation=activation, w1_bias=b1, w2_bias=b2)
+
+
+moe.ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
