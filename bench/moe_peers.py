@@ -1,0 +1,168 @@
+"""vLLM's fused_moe_kernel and OpenAI's matmul_ogs, with their sorting done beforehand.
+
+They are the packages `vllm_moe` and `gpt_oss_triton_kernels` of huggingface/kernels-community.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+import triton.language as tl
+import triton_peers
+from harness import Config, Contender
+
+Tensor = torch.Tensor
+
+
+@dataclass
+class Weights:
+    w1: Tensor
+    w2: Tensor
+
+    @functools.cached_property
+    def w1_interleaved(self) -> Tensor:
+        return torch.stack(self.w1.chunk(2, dim=1), dim=2).flatten(1, 2)
+
+
+@dataclass
+class Batch:
+    weights: Weights
+    x: Tensor
+    topk_weights: Tensor
+    topk_ids: Tensor
+
+    @functools.cached_property
+    def order(self) -> Tensor:
+        """The slots, sorted by expert."""
+        return self.topk_ids.flatten().argsort(stable=True)
+
+    @functools.cached_property
+    def counts(self) -> Tensor:
+        return torch.bincount(self.topk_ids.flatten(), minlength=len(self.weights.w1))
+
+    @property
+    def arguments(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        return self.x, self.weights.w1, self.weights.w2, self.topk_weights, self.topk_ids
+
+
+@functools.cache
+def _installed(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        print(f"leaving out {name}, which can't be imported: {error}")
+        return None
+
+
+def peers(rows_per_expert: float) -> list[Contender[Batch]]:
+    """The peers that are installed, each with the configurations worth trying at this size."""
+    found = []
+    if vllm := _installed("vllm_moe.fused_moe"):
+        found.append(
+            Contender("vLLM", functools.partial(_vllm, vllm), _vllm_configs(rows_per_expert))
+        )
+    if ogs := _installed("gpt_oss_triton_kernels"):
+        found.append(
+            Contender("matmul_ogs", functools.partial(_ogs, ogs), _ogs_configs(rows_per_expert))
+        )
+    return found
+
+
+# Rows, columns, depth, tiles in a group, warps, stages.
+_VLLM_TILES = [
+    (16, 32, 128, 1, 4, 4),
+    (16, 32, 256, 1, 4, 3),
+    (16, 64, 64, 1, 4, 5),
+    (16, 64, 128, 1, 4, 4),
+    (16, 64, 256, 1, 4, 3),
+    (16, 128, 128, 1, 4, 3),
+    (16, 128, 256, 1, 8, 2),
+    (32, 128, 128, 1, 4, 3),
+    (64, 64, 64, 1, 4, 4),
+    (64, 128, 64, 1, 4, 3),
+    (64, 128, 128, 1, 4, 3),
+    (64, 256, 64, 1, 4, 4),
+    (128, 128, 64, 1, 8, 3),
+    (128, 128, 64, 16, 8, 4),
+    (128, 256, 64, 1, 8, 4),
+    (128, 256, 64, 16, 8, 4),
+]
+_VLLM_KEYS = "BLOCK_SIZE_M BLOCK_SIZE_N BLOCK_SIZE_K GROUP_SIZE_M num_warps num_stages"
+
+
+def _vllm_configs(rows_per_expert: float) -> list[Config]:
+    least, most = min(rows_per_expert / 2, 64), max(rows_per_expert * 16, 16)
+    tiles = [tile for tile in _VLLM_TILES if least <= tile[0] <= most]
+    return [dict(zip(_VLLM_KEYS.split(), tile, strict=True)) for tile in tiles]
+
+
+def _align_to_blocks(batch: Batch, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """What vLLM's sort yields: slots in whole blocks by expert, each block's expert, the total."""
+    slots, experts = batch.topk_ids.numel(), len(batch.counts)
+    at = functools.partial(torch.arange, device=batch.x.device)
+    padding = -batch.counts % rows
+    ends = (batch.counts + padding).cumsum(0)
+    padding_before = (padding.cumsum(0) - padding)[batch.topk_ids.flatten()[batch.order]]
+    sorted_slots = batch.order.new_full((slots + experts * (rows - 1),), slots)
+    sorted_slots[at(slots) + padding_before] = batch.order
+    block_experts = torch.searchsorted(ends, at(0, len(sorted_slots), rows), right=True)
+    return sorted_slots.int(), block_experts.int(), ends[-1:].int()
+
+
+def _vllm(vllm: ModuleType, batch: Batch, config: Config) -> Callable[[], Tensor]:
+    x, w1, w2, topk_weights, topk_ids = batch.arguments
+    (tokens, top_k), (_, hidden, inner) = topk_ids.shape, w2.shape
+    blocks = _align_to_blocks(batch, config["BLOCK_SIZE_M"])
+    compute_type = tl.bfloat16 if x.dtype == torch.bfloat16 else tl.float16
+    activation_block = 1024 if inner > 512 else 512 if inner > 256 else 256
+
+    def gemm(a: Tensor, w: Tensor, weighted: bool, slots_per_row: int) -> Tensor:
+        out = x.new_empty(tokens, top_k, w.shape[1])
+        routing = (topk_weights, *blocks, weighted, slots_per_row)
+        vllm.invoke_fused_moe_kernel(
+            a, w, out, None, None, None, *routing, config, compute_type, False, False, False
+        )
+        return out
+
+    def call() -> Tensor:
+        act = x.new_empty(tokens * top_k, inner)
+        gate_up = gemm(x, w1, False, top_k).flatten(0, 1)
+        triton_peers.silu_and_mul(gate_up, act, activation_block, activation_block // 256)
+        return triton_peers.sum_slots(gemm(act, w2, True, 1), x.new_empty(tokens, hidden))
+
+    return call
+
+
+def _ogs_configs(rows_per_expert: float) -> list[Config]:
+    """Constraints on its own heuristic, which picks the rest."""
+    plain = {"fused_scatter": False}
+    configs: list[Config] = [{}, plain | {"is_persistent": False}, plain | {"is_persistent": True}]
+    if 16 <= rows_per_expert <= 64:
+        configs.append({**plain, "block_m": 2 * 2 ** (int(rows_per_expert) - 1).bit_length()})
+    return configs
+
+
+def _ogs(ogs: ModuleType, batch: Batch, config: Config) -> Callable[[], Tensor]:
+    matmul, routing = ogs.matmul_ogs, ogs.routing
+    flags = ogs.matmul_ogs_details.opt_flags
+    experts, top_k = len(batch.counts), batch.topk_ids.shape[1]
+    order, inverse, counts = batch.order.int(), batch.order.argsort().int(), batch.counts.int()
+    gammas = batch.topk_weights.flatten()[batch.order]
+    tiles = routing.compute_expt_data(counts, experts, len(order))
+    data = routing.RoutingData(gammas, counts, experts, top_k, tiles)
+    gather, scatter = routing.GatherIndx(order, inverse), routing.ScatterIndx(inverse, order)
+    epilogue = matmul.FnSpecs("interleaved_swiglu", triton_peers.interleaved_swiglu, ())
+    swiglu = matmul.FusedActivation(epilogue, (), 2)
+    w1, w2 = batch.weights.w1_interleaved.mT, batch.weights.w2.mT
+
+    def call() -> Tensor:
+        flags.reset_opt_flags_constraints()
+        flags.update_opt_flags_constraints(config)
+        act = matmul.matmul_ogs(batch.x, w1, None, data, gather, fused_activation=swiglu)
+        out: Tensor = matmul.matmul_ogs(act, w2, None, data, scatter_indx=scatter, gammas=gammas)
+        return out
+
+    return call
