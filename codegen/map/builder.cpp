@@ -149,6 +149,14 @@ Value Builder::slice(Value vector, int first, int step, int count) {
             fmt::format("mask = array<i32: {}>", list(count, lane)));
 }
 
+Value Builder::zip(Value a, Value b) {
+  const int lanes = a.type.lanes;
+  if (lanes == 1) return pack({a, b});
+  const auto lane = [&](int i) { return i % 2 * lanes + i / 2; };
+  return op("llvm.shufflevector", {a, b}, a.type.with_lanes(2 * lanes),
+            fmt::format("mask = array<i32: {}>", list(2 * lanes, lane)));
+}
+
 Value Builder::field(Value tuple, int position) {
   if (tuple.type.kind != Type::Tuple) return tuple;
   return op("llvm.extractvalue", {tuple}, int_type(tuple.type.bits),
@@ -187,6 +195,21 @@ Value Builder::stack_array(Type element, int count, int address_space) {
   return array;
 }
 
+Value Builder::global(std::string_view name, int bytes, int address_space, Contents contents) {
+  if (globals_.insert(name).second) {
+    const std::string attributes = fmt::format(
+        R"(sym_name = "{}", global_type = !llvm.array<{} x i8>, addr_space = {} : i32, )"
+        "linkage = #llvm.linkage<internal>, alignment = 16{}",
+        name, bytes, address_space,
+        contents == Contents::Zeros ? ", constant, value = #llvm.zero" : "");
+    module_.at_module_start([&] {
+      module_.add("llvm.mlir.global", {}, {}, attributes, std::array{module_.region({}, nullptr)});
+    });
+  }
+  return op("llvm.mlir.addressof", {}, pointer_type(address_space),
+            fmt::format("global_name = @{}", name));
+}
+
 void Builder::yield(const Values& values) { module_.add("scf.yield", values, {}); }
 
 void Builder::when(Value condition, const std::function<void()>& body) {
@@ -199,7 +222,7 @@ void Builder::when(Value condition, const std::function<void()>& body) {
 }
 
 Value Builder::choose(Value condition, const std::function<Value()>& then,
-                      const std::function<Value(Type)>& otherwise) {
+                      const std::function<Value()>& otherwise) {
   if (!condition) return then();
   Type type;
   const auto first = module_.region({}, [&](const Values&) {
@@ -207,13 +230,11 @@ Value Builder::choose(Value condition, const std::function<Value()>& then,
     type = value.type;
     yield({value});
   });
-  const auto second = module_.region({}, [&](const Values&) { yield({otherwise(type)}); });
+  const auto second = module_.region({}, [&](const Values&) { yield({otherwise()}); });
   return module_.add("scf.if", {&condition, 1}, {&type, 1}, {}, std::array{first, second})[0];
 }
 
-Value Builder::or_zero(Value condition, const std::function<Value()>& body) {
-  return choose(condition, body, [&](Type type) { return constant(type, 0); });
-}
+
 
 void Builder::loop(Value first, Value last, const std::function<void(Value)>& body) {
   const auto region = module_.region(std::array{kI64}, [&](const Values& arguments) {

@@ -1,8 +1,8 @@
 // The operations that the emitter builds its code from, in upstream MLIR dialects.
 #pragma once
 
-#include <initializer_list>
 #include <optional>
+#include <set>
 
 #include "codegen/map/mlir_module.h"
 
@@ -14,7 +14,9 @@ enum class FloatCompare { Equal = 1, Less = 4, LessEqual = 5, Unordered = 14 };
 
 class Builder {
  public:
-  explicit Builder(MlirModule& module) : module_(module) {}
+  enum class Contents { Undefined, Zeros };
+
+ explicit Builder(MlirModule& module) : module_(module) {}
 
   MlirModule& module() const { return module_; }
 
@@ -58,6 +60,9 @@ class Builder {
   // `count` lanes: first, first + step, ...
   Value slice(Value vector, int first, int step, int count);
 
+  // a[0], b[0], a[1], b[1], ...
+  Value zip(Value a, Value b);
+
   Value field(Value tuple, int position);
 
   Value advance(Value pointer, Value count, Type element);
@@ -66,11 +71,13 @@ class Builder {
   void atomic_max(Value pointer, Value value);
   Value stack_array(Type element, int count, int address_space);
 
+  // The address of an array of bytes, which the first call with its name defines.
+  Value global(std::string_view name, int bytes, int address_space, Contents contents);
+
   void when(Value condition, const std::function<void()>& body);
   Value choose(Value condition, const std::function<Value()>& then,
-               const std::function<Value(Type)>& otherwise);
-  // What `body` gives, or zero where the condition is false.
-  Value or_zero(Value condition, const std::function<Value()>& body);
+               const std::function<Value()>& otherwise);
+  
   void loop(Value first, Value last, const std::function<void(Value)>& body);
   // Threads a value through body(i, value) for i in [0, count).
   Value fold(Value count, Value initial, const std::function<Value(Value, Value)>& body);
@@ -84,6 +91,7 @@ class Builder {
   void yield(const Values& values);
 
   MlirModule& module_;
+ std::set<std::string_view> globals_;
 };
 
 }  // namespace isobit::codegen::map

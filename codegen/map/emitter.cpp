@@ -1,9 +1,6 @@
 #include "codegen/map/emitter.h"
 
-#include <algorithm>
-
 #include "codegen/map/evaluator.h"
-#include "codegen/map/reduction.h"
 
 namespace isobit::codegen::map {
 namespace {
@@ -80,7 +77,7 @@ class PartEmitter {
       return store(std::span(frames).subspan(1));
     }
     e_.run(frames);
-    memory_.open();
+    memory_.open(item);
     const Value first = b_.arith("muli", chunk, steps.value);
     b_.loop(first, b_.arith("addi", first, steps.value), [&](Value step) {
       add_columns(step);
@@ -158,12 +155,7 @@ class PartEmitter {
 void emit_launch(MlirModule& module, const Launch& launch, std::string_view symbol) {
   Builder b(module);
   const std::unique_ptr<Machine> machine = make_machine(b, launch.target);
-  const bool exchanges = std::ranges::any_of(launch.parts, [&](const Part& part) {
-    return part.tiling.group > launch.target.wave &&
-           !part.nest.scope(Nest::kRow).reductions.empty();
-  });
-  const FunctionShape shape{symbol, launch.arguments, launch.threads(),
-                            exchanges ? exchange_bytes(launch.threads()) : 0};
+  const FunctionShape shape{symbol, launch.arguments, launch.threads()};
   machine->define(shape, [&](const Values& arguments, Value block, Value thread) {
     for (const Part& part : launch.parts) {
       PartEmitter emitter(b, *machine, launch, part, arguments, thread);

@@ -6,7 +6,6 @@
 
 #include <cerrno>
 #include <fstream>
-#include <iterator>
 #include <system_error>
 
 #include "support/error.h"
@@ -16,7 +15,7 @@ LLD_HAS_DRIVER(elf)
 namespace isobit::codegen::map {
 namespace {
 
-// lld wants paths. These have one without needing a writable folder, and leave nothing behind.
+// lld wants a path. This has one without needing a writable folder, and leaves nothing behind.
 class MemoryFile {
  public:
   MemoryFile() : descriptor_(memfd_create("isobit", MFD_CLOEXEC)) {
@@ -40,22 +39,22 @@ class MemoryFile {
 
 std::string link_hsaco(std::string_view object) {
   const MemoryFile input;
-  const MemoryFile output;
+
   std::ofstream(input.path(), std::ios::binary) << object;
 
   static bool can_run = true;
   if (!can_run)
     fail(ErrorKind::Internal, "lld failed earlier, and can't run in this process again");
   std::string log;
-  llvm::raw_string_ostream stream(log);
+  std::string linked;
+  llvm::raw_string_ostream errors(log);
+  llvm::raw_string_ostream output(linked);
   const lld::Result result =
-      lld::lldMain({"ld.lld", "-shared", "--no-undefined", "--threads=1", "--no-mmap-output-file",
-                    input.path(), "-o", output.path()},
-                   stream, stream, {{lld::Gnu, &lld::elf::link}});
+      lld::lldMain({"ld.lld", "-shared", "--no-undefined", "--threads=1", input.path(), "-o", "-"},
+                   output, errors, {{lld::Gnu, &lld::elf::link}});
   can_run = result.canRunAgain;
   if (result.retCode != 0) fail(ErrorKind::Environment, "lld couldn't link AMD code: {}", log);
-  std::ifstream linked(output.path(), std::ios::binary);
-  return {std::istreambuf_iterator<char>(linked), {}};
+  return linked;
 }
 
 }  // namespace isobit::codegen::map

@@ -75,9 +75,7 @@ Mask LaneMath::narrow(const Mask& mask, const Lanes& condition) const {
 Value LaneMath::widen(Value element, DType dtype) const {
   if (dtype == DType::F32) return b_.convert("bitcast", element, kF32);
   if (dtype == DType::F16) return b_.convert("extf", b_.convert("bitcast", element, kF16), kF32);
-  if (dtype == DType::BF16) {
-    return b_.convert("bitcast", b_.arith("shli", b_.resize(element, 32), 16), kF32);
-  }
+  if (dtype == DType::BF16) return machine_.widen_bfloat(element);
   ISOBIT_ASSERT(class_of(dtype) == DTypeClass::Signed || class_of(dtype) == DTypeClass::Unsigned);
   return b_.resize(element, 64, class_of(dtype) == DTypeClass::Signed);
 }

@@ -9,14 +9,26 @@ namespace {
 constexpr int kGlobalSpace = 1;
 constexpr int kSharedSpace = 3;
 
+// The widest load: 64 lanes of 8 bytes, at an interleave of 4.
+constexpr int kZeroBytes = 2048;
+
 }  // namespace
 
+// An excluded load reads zeros that we own. Behind a branch it would be waited for at once.
 Value Machine::load(const Address& address, Type type, Value condition) {
-  return b_.or_zero(condition, [&] { return b_.load(address.pointer, type, address.alignment); });
+  if (!condition) return b_.load(address.pointer, type, address.alignment);
+  ISOBIT_ASSERT(type.bytes() <= kZeroBytes);
+  const Value zeros =
+      b_.global("zeros", kZeroBytes, address.pointer.type.bits, Builder::Contents::Zeros);
+  return b_.load(b_.select(condition, address.pointer, zeros), type, address.alignment);
 }
 
 void Machine::store(const Address& address, Value value, Value condition) {
   b_.when(condition, [&] { b_.store(address.pointer, value, address.alignment); });
+}
+
+Value Machine::widen_bfloat(Value bits) {
+  return b_.convert("bitcast", b_.arith("shli", b_.resize(bits, 32), 16), kF32);
 }
 
 // In integers, because x86's own conversion flushes subnormals.
@@ -30,8 +42,8 @@ Value Machine::round_to_bfloat(Value value) {
       b_.select(is_nan, b_.constant(bits.type, kQuietNan), b_.arith("shrui", biased, 16)), 16);
 }
 
-Value Machine::shared_memory() {
-  return b_.op("llvm.mlir.addressof", {}, pointer_type(kSharedSpace), "global_name = @exchange");
+Value Machine::shared_memory(int bytes) {
+  return b_.global("exchange", bytes, kSharedSpace, Builder::Contents::Undefined);
 }
 
 void Machine::barrier() { ISOBIT_UNREACHABLE(); }
@@ -41,15 +53,6 @@ Value Machine::shuffle_xor(Value, int) { ISOBIT_UNREACHABLE(); }
 void Machine::define_kernel(const FunctionShape& shape, std::string_view attributes,
                             std::string_view block_intrinsic, std::string_view thread_intrinsic,
                             const Body& body) {
-  if (shape.shared_bytes > 0) {
-    const auto no_initializer = b_.module().region({}, nullptr);
-    b_.module().add("llvm.mlir.global", {}, {},
-                    fmt::format(R"(sym_name = "exchange", global_type = !llvm.array<{} x i8>, )"
-                                "linkage = #llvm.linkage<internal>, addr_space = {} : i32, "
-                                "alignment = 8",
-                                shape.shared_bytes, kSharedSpace),
-                    {&no_initializer, 1});
-  }
   std::vector<Type> parameters;
   parameters.reserve(shape.arguments.size());
   for (const Argument& argument : shape.arguments) {

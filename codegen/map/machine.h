@@ -14,7 +14,7 @@ struct FunctionShape {
   std::string_view symbol;
   std::span<const Argument> arguments;
   int threads = 1;
-  int shared_bytes = 0;
+  
 };
 
 // A place in a tensor.
@@ -34,8 +34,8 @@ class Machine {
 
   virtual void define(const FunctionShape& shape, const Body& body) = 0;
 
-  // Comes before a thread's first access to memory.
-  virtual void wait_for_previous_launch() {}
+  // Comes before a thread's first access to memory, and after the work that `ready` took.
+  virtual void wait_for_previous_launch(Value /*ready*/) {}
 
   // Where the condition is false these touch nothing, and the load gives zero.
   virtual Value load(const Address& address, Type type, Value condition);
@@ -43,17 +43,18 @@ class Machine {
   // Whether separate accesses for a vector's lanes should be in flight together, or in a loop.
   virtual bool unrolls_lanes() const { return false; }
 
-  // Floats to the bits of the nearest bf16.
+  // Between floats and the bits of bf16s.
+ virtual Value widen_bfloat(Value bits);
   virtual Value round_to_bfloat(Value value);
   virtual int stack_address_space() const { return 0; }
 
   // For GPUs and their emulation only.
-  virtual Value shared_memory();
+  virtual Value shared_memory(int bytes);
   virtual void barrier();
   virtual Value shuffle_xor(Value word, int mask);
 
  protected:
-  // Defines a GPU kernel, with its arguments as parameters and its shared memory as a global.
+  // Defines a GPU kernel, with the arguments as its parameters.
   void define_kernel(const FunctionShape& shape, std::string_view attributes,
                      std::string_view block_intrinsic, std::string_view thread_intrinsic,
                      const Body& body);

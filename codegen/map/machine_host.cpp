@@ -53,7 +53,7 @@ class EmulatedMachine : public Machine {
     });
   }
 
-  Value shared_memory() override { return member(offsetof(EmulatedThread, shared), kPointer); }
+  Value shared_memory(int) override { return member(offsetof(EmulatedThread, shared), kPointer); }
 
   void barrier() override {
     b_.call(member(offsetof(EmulatedThread, barrier), kPointer), {self_}, std::nullopt);

@@ -47,15 +47,21 @@ class NvidiaMachine : public Machine {
       : Machine(builder), overlaps_(target.overlaps_launches()) {}
 
   void define(const FunctionShape& shape, const Body& body) override {
+    // Left to aim at full occupancy, ptxas saves registers by delaying loads until they are needed.
     const std::string attributes =
-        fmt::format(R"(CConv = #llvm.cconv<ptx_kernelcc>, passthrough = [["nvvm.maxntid", "{}"]])",
+        fmt::format(R"(CConv = #llvm.cconv<ptx_kernelcc>, passthrough = [["nvvm.maxntid", "{}"], )"
+                    R"(["nvvm.minctasm", "1"]])",
                     shape.threads);
     define_kernel(shape, attributes, "nvvm.read.ptx.sreg.ctaid.x", "nvvm.read.ptx.sreg.tid.x",
                   body);
   }
 
-  void wait_for_previous_launch() override {
+  // ptxas would hoist the wait above all the index arithmetic, which could have overlapped the
+  // previous launch. It can't pass a second, harmless wait that hangs on the arithmetic's result.
+  void wait_for_previous_launch(Value ready) override {
     if (!overlaps_) return;
+    b_.assembly("{ .reg .pred rare; setp.eq.s64 rare, $0, -1; @rare griddepcontrol.wait; }", "l",
+                {ready}, std::nullopt);
     b_.assembly("griddepcontrol.wait;", "~{memory}", {}, std::nullopt);
     b_.assembly("griddepcontrol.launch_dependents;", "", {}, std::nullopt);
   }
@@ -103,6 +109,14 @@ class NvidiaMachine : public Machine {
   }
 
   bool unrolls_lanes() const override { return true; }
+
+  // A register holds two, and each takes one instruction this way.
+  Value widen_bfloat(Value bits) override {
+    if (bits.type.lanes == 1) return Machine::widen_bfloat(bits);
+    const Value pairs = b_.bitcast(bits, kI32.with_lanes(bits.type.lanes / 2));
+    const Value widened = b_.zip(b_.arith("shli", pairs, 16), b_.arith("andi", pairs, 0xffff0000));
+    return b_.convert("bitcast", widened, kF32);
+  }
 
   Value round_to_bfloat(Value value) override {
     return b_.convert("bitcast", b_.convert("truncf", value, {Type::BFloat, 16}), int_type(16));

@@ -63,8 +63,8 @@ Lanes Memory::extent(NodeId id) const {
   return math.apply(node.op, operands);
 }
 
-void Memory::open() {
-  if (!is_open_) machine_.wait_for_previous_launch();
+void Memory::open(Value ready) {
+  if (!is_open_) machine_.wait_for_previous_launch(ready);
   is_open_ = true;
 }
 
@@ -189,7 +189,7 @@ PendingLoad Memory::load(const LaneMath& math, TensorId tensor, std::vector<Lane
                          const Mask& mask) {
   Access access = make_access(math, tensor, std::move(indices), mask);
   const auto ready = [](Value value) { return [value] { return Lanes{value}; }; };
-  open();
+  if (!is_open_) open(address(access, b_.index(0)).pointer);
   if (std::ranges::all_of(access.indices, &Lanes::is_uniform)) {
     const Value any = mask.lanes ? b_.intrinsic("vector.reduce.or", {mask.lanes}, kBool) : Value{};
     return ready(
@@ -202,7 +202,7 @@ PendingLoad Memory::load(const LaneMath& math, TensorId tensor, std::vector<Lane
     if (!wide.whole) return Lanes{wide.value()};
     const Value is_partial = b_.both(access.mask.uniform, b_.negate(wide.whole));
     return Lanes{b_.choose(
-        is_partial, [&] { return load_lanes(access, {}); }, [&](Type) { return wide.value(); })};
+        is_partial, [&] { return load_lanes(access, {}); }, wide.value)};
   };
 }
 
@@ -224,7 +224,7 @@ void Memory::store_lanes(const Access& access, const Lanes& value) const {
 void Memory::store(const LaneMath& math, std::vector<Lanes> indices, const Lanes& value,
                    const Mask& mask) {
   Access access = make_access(math, part_.store.tensor, std::move(indices), mask);
-  open();
+  if (!is_open_) open(address(access, b_.index(0)).pointer);
   if (math.width() == 1 || launch_.keeps_max || interleave(access) != 1) {
     return store_lanes(access, value);
   }

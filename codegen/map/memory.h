@@ -18,9 +18,9 @@ class Memory {
 
   Lanes extent(language::NodeId id) const;
 
-  // Waits for the previous launch, once. Accesses do so themselves, so that index arithmetic comes
-  // first; code that is about to put its accesses in a loop must call it.
-  void open();
+  // Waits for the previous launch, once, when a 64-bit value is ready. Accesses do so themselves,
+  // with their address; code that is about to put its accesses in a loop must call it.
+  void open(Value ready);
 
   // `mask`, without the lanes whose index is out of range on one of the axes in `checked`.
   Mask check(const LaneMath& math, language::TensorId tensor, std::span<const Lanes> indices,

@@ -44,10 +44,16 @@ struct MlirModule::State {
   llvm::DenseMap<int, mlir::Type> types;
   llvm::StringMap<mlir::DictionaryAttr> dictionaries;
   std::string diagnostics;
-  int operations = 0;
+  
 
   void check(bool succeeded) const {
     if (!succeeded) fail(ErrorKind::Internal, "MLIR rejected the generated code: {}", diagnostics);
+  }
+
+  void prepend(mlir::Block* block, const std::function<void()>& fill) {
+    const mlir::OpBuilder::InsertionGuard guard(builder);
+    builder.setInsertionPointToStart(block);
+    fill();
   }
 
   mlir::Type convert(Type type) {
@@ -101,7 +107,7 @@ Values MlirModule::add(std::string_view name, std::span<const Value> operands,
     operation.addRegion(std::move(state_->regions[static_cast<size_t>(region)]));
   }
   mlir::Operation* created = state_->builder.create(operation);
-  ++state_->operations;
+  
   Values values;
   for (size_t i = 0; i < results.size(); ++i) {
     values.push_back({created->getResult(i).getAsOpaquePointer(), results[i]});
@@ -128,13 +134,15 @@ MlirModule::Region MlirModule::region(std::span<const Type> arguments,
   return id;
 }
 
-void MlirModule::at_function_start(const std::function<void()>& fill) {
-  const mlir::OpBuilder::InsertionGuard guard(state_->builder);
-  state_->builder.setInsertionPointToStart(state_->function_entry);
-  fill();
+void MlirModule::at_module_start(const std::function<void()>& fill) {
+  state_->prepend(state_->module->getBody(), fill);
 }
 
-int MlirModule::operation_count() const { return state_->operations; }
+void MlirModule::at_function_start(const std::function<void()>& fill) {
+  state_->prepend(state_->function_entry, fill);
+}
+
+
 
 std::string MlirModule::print() const {
   std::string text;

@@ -65,10 +65,11 @@ class MlirModule {
   // Collects what `fill` adds. With no `fill`, the region has no block.
   Region region(std::span<const Type> arguments, const std::function<void(const Values&)>& fill);
 
-  // Puts what `fill` adds at the start of the function being built.
+  // These put what `fill` adds at the start of the module, or of the function being built.
+  void at_module_start(const std::function<void()>& fill);
   void at_function_start(const std::function<void()>& fill);
 
-  int operation_count() const;
+  
   std::string print() const;
 
   // Converts the module to the llvm dialect, in place, and translates it.

@@ -45,7 +45,7 @@ class Reduction {
 
   Value emit() {
     if (extent_.constant && *extent_.constant <= 0) return identity(outer_.width);
-    e_.memory.open();
+
     Value total = is_tree_ ? add_leaves_as_tree() : combine_leaves_in_order();
     if (shape_.is_vector) total = halve_lanes(across_threads(total));
     // Zeros that pad the tree were left out. They can change nothing but the sign of a zero.
@@ -157,6 +157,7 @@ class Reduction {
       return total;
     };
     if (count == unroll) return turn(b_.index(0), identity(sum_lanes()));
+    e_.memory.open(e_.thread);
     return b_.fold(count_of(unroll * shape_.terms()), identity(sum_lanes()), turn);
   }
 
@@ -221,6 +222,7 @@ class Reduction {
     const Value zero = identity(sum_lanes());
     const Value waiting = b_.stack_array(zero.type, kLevels, e_.machine.stack_address_space());
     const auto at = [&](Value level) { return b_.advance(waiting, level, zero.type); };
+    e_.memory.open(e_.thread);
     return b_.fold(count, zero, [&](Value turn, Value) {
       const Value carries =
           b_.intrinsic("cttz", {b_.arith("addi", turn, 1), b_.constant(kBool, 0)}, kI64);
@@ -251,10 +253,12 @@ class Reduction {
     const int wave = e_.launch.target.wave;
     const int threads = shape_.threads;
     if (threads <= wave) return across_lanes_of_wave(value, threads);
-    const Value shared = e_.machine.shared_memory();
+    // A slot for each thread of the block, then one for each group.
+    const int block = e_.launch.threads();
+    const Value shared = e_.machine.shared_memory((block + block / wave) * kSlotBytes);
     const int size = value.type.bytes();
     const auto slot = [&](Value thread) { return b_.advance(shared, thread, value.type); };
-    const Value results = b_.advance(shared, b_.index(e_.launch.threads()), kI64);
+    const Value results = b_.advance(shared, b_.index(block), kI64);
     const Value result = b_.advance(results, b_.arith("divui", e_.thread, threads), kI64);
     const Value member = b_.arith("andi", e_.thread, threads - 1);
 
@@ -293,7 +297,6 @@ Value reduce(Evaluator& evaluator, const Frame& frame, const language::Node& nod
   return Reduction(evaluator, frame, node).emit();
 }
 
-// A slot for each thread, and one for each group, which has at least 64.
-int exchange_bytes(int threads) { return (threads + threads / 64) * kSlotBytes; }
+
 
 }  // namespace isobit::codegen::map
