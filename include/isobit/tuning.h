@@ -26,6 +26,9 @@ struct Placement {
 // How the values of generated `index` tensors are spread.
 enum class Routing { Uniform, Zipf };
 
+// Reads "uniform" or "zipf", in any letter case.
+Routing parse_routing(std::string_view text);
+
 // One kernel at one set of sizes and types, on generated inputs.
 struct Case {
   Kernel kernel;
@@ -39,6 +42,9 @@ using Workload = std::vector<Case>;
 // "moe/E=8/F=bf16/H=4096/I=7168/S=2/T=64", then any placements and routing.
 std::string name_of(const Case& item);
 
+// Throws if the kernel of a case doesn't accept its bindings or placements. It needs no device.
+void validate(std::span<const Case> cases);
+
 // Every combination of settings such as "F=bf16" and "T=1,8,64".
 std::vector<Bindings> expand_settings(const Signature& signature,
                                       std::span<const std::string> settings);
@@ -51,7 +57,9 @@ std::string workload_json(const Workload& workload);
 struct ModelOptions {
   int64_t tensor_parallel = 1;
   int64_t expert_parallel = 1;
-  std::vector<int64_t> tokens;  // If empty, every power of two up to 16,384.
+  // Overrides of the token counts and the dtypes, such as "T=1,8". By default T is every power of
+  // two up to 16,384.
+  std::vector<std::string> settings;
 };
 
 struct ModelPlan {

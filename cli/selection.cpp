@@ -1,0 +1,109 @@
+#include "selection.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace isobit::cli {
+namespace {
+
+bool names_workload(const std::string& subject) {
+  const std::string lower = lowercase(subject);
+  if (lower.ends_with(".json") || lower.ends_with(".jsonl")) return true;
+  const std::vector<std::string> shipped = Kernel::shipped_names();
+  if (lower.ends_with(".kern") || std::ranges::count(shipped, subject) > 0) return false;
+  struct stat file{};
+  return stat(subject.c_str(), &file) == 0;
+}
+
+Workload shard_of(const Workload& workload, const std::string& text) {
+  const auto parts = split(text, '/');
+  const auto index = parse_integer(parts[0]);
+  const auto count = parts.size() == 2 ? parse_integer(parts[1]) : std::nullopt;
+  if (!index || !count || *index < 1 || *index > *count) {
+    fail(ErrorKind::Argument, "--shard is '{}'; write I/N, with I from 1 to N", text);
+  }
+  Workload shard;
+  for (int64_t i = 0; i < std::ssize(workload); ++i) {
+    if (i % *count == *index - 1) shard.push_back(workload[i]);
+  }
+  return shard;
+}
+
+}  // namespace
+
+Option schedule_option() { return {"--schedule", "TEXT", "Use this schedule"}; }
+
+std::vector<Option> sweep_options(Option::Count subject, const std::vector<Option>& own) {
+  std::vector<Option> options{
+      {"KERNEL", "", "A shipped kernel, path.kern[:name], or a workload file", subject},
+      {"--set", "NAME=VALUE", "A size or a dtype; T=1,8,64 sweeps", Option::Any},
+      {"--routing", "NAME", "How a kernel's indices are spread: uniform or zipf"},
+      {"--filter", "TEXT", "Only the cases whose name holds this; repeat it for more", Option::Any},
+      {"--shard", "I/N", "Only every Nth case, starting with the Ith"},
+      {"--device", "DEVICE", "cpu, cuda[:N] or hip[:N]; repeat it for more", Option::Any},
+      {"--timeout", "TIME", "When a schedule counts as hung (10s on a GPU, 5m on the host)"},
+      {"--verbose", "", "Show every schedule that was tried"},
+      json_option()};
+  options.insert(options.end(), own.begin(), own.end());
+  return options;
+}
+
+std::vector<DeviceId> chosen_devices(const Arguments& arguments, bool all_alike) {
+  std::vector<DeviceId> chosen;
+  for (const std::string& text : arguments.list("--device")) {
+    const DeviceId device = parse_device(text);
+    if (std::ranges::count(chosen, device) == 0) chosen.push_back(device);
+  }
+  if (!chosen.empty()) return chosen;
+  const std::vector<DeviceDescription> present = probe_devices();
+  for (const DeviceDescription& device : present) {
+    if (device.sku == present.front().sku && (all_alike || chosen.empty())) {
+      chosen.push_back(device.id);
+    }
+  }
+  return chosen;
+}
+
+Workload named_workload(const Arguments& arguments, DeviceKind device) {
+  const std::string subject = arguments.text("KERNEL");
+  if (names_workload(subject)) {
+    if (arguments.has("--set") || arguments.has("--routing")) {
+      fail(ErrorKind::Argument,
+           "{} is a workload, which takes neither --set nor --routing; "
+           "--filter picks among its cases",
+           subject);
+    }
+    return read_workload(subject, device);
+  }
+  const Kernel kernel = Kernel::load(subject);
+  Workload workload;
+  for (const Bindings& bindings : expand_settings(kernel.signature(), arguments.list("--set"))) {
+    workload.push_back({kernel, bindings});
+  }
+  return workload;
+}
+
+Workload select_cases(const Arguments& arguments, Workload workload) {
+  if (arguments.has("--routing")) {
+    for (Case& item : workload) item.routing = parse_routing(arguments.text("--routing"));
+  }
+  if (arguments.has("--filter")) {
+    const std::string example = name_of(workload.front());
+    std::erase_if(workload, [&](const Case& item) {
+      const std::string name = name_of(item) + "/";
+      return std::ranges::none_of(arguments.list("--filter"), [&](const std::string& text) {
+        return name.find(text) != std::string::npos;
+      });
+    });
+    if (workload.empty()) {
+      fail(ErrorKind::Argument, "--filter matches no case; their names are like {}", example);
+    }
+  }
+  return arguments.has("--shard") ? shard_of(workload, arguments.text("--shard")) : workload;
+}
+
+}  // namespace isobit::cli

@@ -1,0 +1,25 @@
+// What check, tune and bench are to run, and where, as the command line says it.
+#pragma once
+
+#include <vector>
+
+#include "command.h"
+#include "isobit/tuning.h"
+
+namespace isobit::cli {
+
+Option schedule_option();
+
+// KERNEL|WORKLOAD, and the options that all three commands take, followed by `own`.
+std::vector<Option> sweep_options(Option::Count subject, const std::vector<Option>& own);
+
+// Those of --device; or else the best device and, if `all_alike`, the others of its SKU.
+std::vector<DeviceId> chosen_devices(const Arguments& arguments, bool all_alike);
+
+// The cases of KERNEL|WORKLOAD under --set.
+Workload named_workload(const Arguments& arguments, DeviceKind device);
+
+// Those of the cases that --filter and --shard keep, under --routing.
+Workload select_cases(const Arguments& arguments, Workload workload);
+
+}  // namespace isobit::cli

@@ -1,0 +1,70 @@
+// isobit tune: finds the fastest schedules for kernels, a workload or a model, and stores them.
+
+#include "selection.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "sweeping.h"
+
+namespace isobit::cli {
+namespace {
+
+// What was read and assumed goes to standard error if standard output is for JSON.
+Workload model_workload(const Arguments& arguments) {
+  const ModelPlan plan =
+      plan_model(arguments.text("--model"), {.tensor_parallel = arguments.count("--tp").value_or(1),
+                                             .expert_parallel = arguments.count("--ep").value_or(1),
+                                             .settings = arguments.list("--set")});
+  std::FILE* out = arguments.has("--json") ? stderr : stdout;
+  fmt::print(out, "{}\n", plan.summary);
+  for (const std::string& note : plan.notes) fmt::print(out, "Note: {}\n", note);
+  return plan.workload;
+}
+
+void print_plan(const Workload& workload, bool as_json) {
+  validate(workload);
+  if (as_json) return fmt::print("{}", workload_json(workload));
+  for (const Case& item : workload) fmt::print("{}\n", name_of(item));
+  fmt::print("{} cases\n", workload.size());
+}
+
+ExitStatus run(const Arguments& arguments) {
+  const bool has_model = arguments.has("--model");
+  if (has_model == arguments.has("KERNEL")) {
+    fail(ErrorKind::Argument, "tune takes one of a kernel, a workload file and --model");
+  }
+  if (!has_model && (arguments.has("--tp") || arguments.has("--ep"))) {
+    fail(ErrorKind::Argument, "--tp and --ep divide a model, so they need --model");
+  }
+  const SweepOptions options{
+      .task = Task::Tune,
+      .each = {.exhaustive = arguments.has("--exhaustive"), .retune = arguments.has("--retune")},
+      .devices = chosen_devices(arguments, /*all_alike=*/true),
+      .budget_seconds = arguments.seconds("--budget")};
+  const Workload workload =
+      select_cases(arguments, has_model ? model_workload(arguments)
+                                        : named_workload(arguments, options.devices.front().kind));
+  if (arguments.has("--dry-run")) {
+    print_plan(workload, arguments.has("--json"));
+    return kFine;
+  }
+  check_output_path(arguments);
+  const std::vector<Result> results = run_and_show(arguments, workload, options);
+  if (arguments.has("--out")) write_file(arguments.text("--out"), table_text(results));
+  return status_of(results);
+}
+
+const Registration kTune(
+    {"tune", "Search for the fastest schedules, check them, and store the winners",
+     sweep_options(Option::Optional,
+                   {{"--model", "PATH", "Tune what this config.json, or model folder, needs"},
+                    {"--tp", "N", "The model's tensor-parallel size"},
+                    {"--ep", "N", "The model's expert-parallel size"},
+                    {"--dry-run", "", "Print the cases and run none; with --json, as a workload"},
+                    {"--budget", "TIME", "Stop after this long; another run goes on from there"},
+                    {"--exhaustive", "", "Time every candidate in full"},
+                    {"--retune", "", "Measure again what the cache already has"},
+                    {"--out", "FILE", "Also write these cases' table to a file"}}),
+     run});
+
+}  // namespace
+}  // namespace isobit::cli

@@ -1,0 +1,24 @@
+// Reads JSON as people and their tools write it, and writes it back.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace isobit {
+
+// It accepts comments and trailing commas, and reads Python's NaN and Infinity as null. Throws
+// ErrorKind::Argument, naming `origin`, for bad syntax, deep nesting, or a key with two values.
+nlohmann::json parse_json(std::string_view text, std::string_view origin);
+
+// A whole number, whether it is written 128, 128.0 or "128".
+std::optional<int64_t> json_integer(const nlohmann::json& value);
+
+// On one line, unless `indent` is given. Bytes that aren't UTF-8 become U+FFFD.
+std::string json_text(const nlohmann::json& value, int indent = -1);
+
+// The start of a value's text, for an error message.
+std::string json_excerpt(const nlohmann::json& value);
+
+}  // namespace isobit

@@ -1,0 +1,47 @@
+// Tuning, and running the reference, on a caller's own tensors.
+
+#include "isobit/tuning.h"
+#include "reference/reference.h"
+#include "support/environment.h"
+#include "support/error.h"
+#include "tuner/tasks.h"
+
+namespace isobit {
+
+Result tune(const Kernel& kernel, std::span<const TensorView> arguments,
+            const TaskOptions& options) {
+  tuner::Workbench workbench(runtime::open_device(tuner::device_of(kernel, arguments)));
+  return tuner::perform(Task::Tune, tuner::subject_of(kernel, arguments, workbench.device.target()),
+                        options, workbench);
+}
+
+void run_reference(const Kernel& kernel, std::span<const TensorView> arguments,
+                   std::string_view target) {
+  const Signature& signature = kernel.signature();
+  if (arguments.size() != signature.parameters.size()) {
+    fail(ErrorKind::Argument, "{} takes {} tensors, outputs included, but got {}", signature.name,
+         signature.parameters.size(), arguments.size());
+  }
+  runtime::Device& device = runtime::open_device(tuner::device_of(kernel, arguments));
+  const language::Definition& definition = runtime::definition_of(kernel);
+  const Bindings bindings = language::bind(definition, arguments, kernel.bindings());
+  const language::Program program = language::specialize(definition, bindings);
+  const reference::Options options{
+      .unit = target.empty() ? device.target().unit : find_target(target).unit,
+      .check_indices = flag_variable("ISOBIT_CHECK_INDICES")};
+
+  std::vector<tuner::HostTensor> copies;
+  std::vector<TensorView> views;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const bool is_output = signature.parameters[i].role == Role::Output;
+    copies.push_back(is_output ? tuner::HostTensor(arguments[i])
+                               : tuner::download(device, arguments[i]));
+    views.push_back(copies.back().view());
+  }
+  reference::interpret(program, views, language::dyn_values(program, bindings), options);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (signature.parameters[i].role != Role::Input) tuner::upload(device, arguments[i], copies[i]);
+  }
+}
+
+}  // namespace isobit

@@ -1,0 +1,71 @@
+// Gathers tuning results from sweeps, shards and other machines into tables.
+
+#include <algorithm>
+#include <filesystem>
+#include <utility>
+
+#include "cache/table.h"
+#include "isobit/tuning.h"
+#include "support/error.h"
+#include "support/files.h"
+
+namespace isobit {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The file itself, or the tables in a folder or in a cache folder.
+std::vector<std::string> table_files(const fs::path& path) {
+  std::error_code ignored;
+  if (!fs::is_directory(path, ignored)) return {path};
+  std::vector<std::string> files;
+  for (const fs::path& folder : {path, path / "tables"}) {
+    for (const fs::directory_entry& file : fs::directory_iterator(folder, ignored)) {
+      if (file.path().extension() == ".jsonl") files.push_back(file.path());
+    }
+  }
+  if (files.empty()) fail(ErrorKind::Argument, "{} holds no table (*.jsonl)", path.string());
+  std::ranges::sort(files);
+  return files;
+}
+
+void store_where_faster(const cache::Table& table) {
+  cache::Table merged = table;
+  std::string sku;
+  for (const auto& [key, entry] : table.entries()) {
+    if (std::exchange(sku, key.sku) != key.sku) merged.merge(*cache::user_table(sku));
+  }
+  std::vector<cache::TableEntry> entries;
+  for (const auto& [key, entry] : table.entries()) entries.push_back(*merged.find(key));
+  cache::store_in_user_table(entries);
+}
+
+}  // namespace
+
+std::string table_text(std::span<const Result> results) {
+  cache::Table table;
+  for (const Result& result : results) {
+    if (!result.table.empty()) table.merge(cache::Table::parse(result.table, result.name));
+  }
+  return table.text();
+}
+
+int64_t merge_tables(std::span<const std::string> paths, const std::string& out) {
+  cache::Table table;
+  for (const std::string& path : paths) {
+    for (const std::string& file : table_files(path)) table.merge(cache::Table::read(file));
+  }
+  const auto buckets = std::ssize(table.entries());
+  if (out.empty()) {
+    store_where_faster(table);
+    return buckets;
+  }
+  std::error_code ignored;
+  if (fs::is_regular_file(out, ignored) && !fs::is_empty(out, ignored)) {
+    table.merge(cache::Table::read(out));
+  }
+  write_file(out, table.text());
+  return buckets;
+}
+
+}  // namespace isobit

@@ -1,0 +1,170 @@
+#include "tuner/usage.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <set>
+
+namespace isobit::tuner {
+namespace {
+
+using language::Node;
+using language::NodeId;
+using language::Op;
+using language::Program;
+using language::TensorId;
+using language::VarId;
+
+int64_t extent_of(const Program& program, VarId variable, std::span<const int64_t> dyn) {
+  const auto extent = program.variables[variable].extent;
+  return extent ? program.evaluate(*extent, dyn) : 1;
+}
+
+std::vector<NodeId> roots_of(const language::Store& store) {
+  std::vector<NodeId> roots = store.indices;
+  roots.insert(roots.end(), {store.condition, store.value});
+  return roots;
+}
+
+class Analysis {
+ public:
+  Analysis(const Program& program, std::span<const int64_t> dyn)
+      : program_(program), dyn_(dyn), uses_(program.tensors.size()) {}
+
+  std::vector<TensorUse> run() && {
+    const std::vector<NodeId> nodes = live_nodes();
+    for (const NodeId id : nodes) {
+      if (program_[id].op == Op::Let) note_arguments(program_[id]);
+    }
+    for (const NodeId id : nodes) {
+      const Node& node = program_[id];
+      if (language::is_reduction(node.op)) note_reduction(node);
+      if (node.op != Op::Load) continue;
+      uses_[node.value].is_loaded = true;
+      note_indices(static_cast<TensorId>(node.value), node.operands, node.checked);
+    }
+    for (const language::Store& store : program_.stores) {
+      note_indices(store.tensor, store.indices, store.checked);
+      uses_[store.tensor].is_computed = is_computed(store.value);
+    }
+    return std::move(uses_);
+  }
+
+ private:
+  std::vector<NodeId> live_nodes() const {
+    std::vector<NodeId> roots;
+    for (const language::Let& let : program_.lets) roots.push_back(let.body);
+    for (const language::Store& store : program_.stores) {
+      std::ranges::copy(roots_of(store), std::back_inserter(roots));
+    }
+    return language::reachable(program_, roots);
+  }
+
+  void note_arguments(const Node& use) {
+    const auto& parameters = program_.lets[use.value].parameters;
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      arguments_[parameters[i]].push_back(use.operands[i]);
+    }
+  }
+
+  // The tensors whose values flow into these nodes, other than as the index of another load.
+  std::set<TensorId> sources_of(std::vector<NodeId> pending) const {
+    std::set<TensorId> sources;
+    std::set<NodeId> seen;
+    while (!pending.empty()) {
+      const NodeId id = pending.back();
+      pending.pop_back();
+      if (!seen.insert(id).second) continue;
+      const Node& node = program_[id];
+      if (node.op == Op::Load) {
+        sources.insert(static_cast<TensorId>(node.value));
+      } else if (node.op == Op::Let) {
+        pending.push_back(program_.lets[node.value].body);
+      } else {
+        const auto bound = arguments_.find(static_cast<VarId>(node.value));
+        const bool is_parameter = node.op == Op::Var && bound != arguments_.end();
+        std::ranges::copy(is_parameter ? bound->second : node.operands,
+                          std::back_inserter(pending));
+      }
+    }
+    return sources;
+  }
+
+  bool is_float(int64_t tensor) const {
+    return class_of(program_.tensors[tensor].dtype) == DTypeClass::Float;
+  }
+
+  void note_indices(TensorId tensor, const std::vector<NodeId>& indices, uint8_t checked) {
+    for (size_t axis = 0; axis < indices.size(); ++axis) {
+      if ((checked >> axis & 1) == 0) continue;
+      const int64_t extent = program_.evaluate(program_.tensors[tensor].shape[axis], dyn_);
+      for (const TensorId source : sources_of({indices[axis]})) {
+        if (!is_float(source)) uses_[source].indexed.push_back({tensor, extent});
+      }
+    }
+  }
+
+  // Of the float tensors that a sum runs along, its weight is the last of the highest rank.
+  void note_reduction(const Node& reduction) {
+    for (const TensorId source : sources_of(reduction.operands)) uses_[source].is_reduced = true;
+    if (reduction.op == Op::MaxOf) return;
+    const auto variable = static_cast<VarId>(reduction.value);
+    std::optional<std::pair<size_t, int64_t>> weight;
+    for (const NodeId id : language::reachable(program_, reduction.operands)) {
+      const Node& node = program_[id];
+      if (node.op == Op::Load && is_float(node.value) && program_.depends_on(id, variable)) {
+        weight = std::max(weight, std::optional(std::pair(node.operands.size(), node.value)));
+      }
+    }
+    if (!weight) return;
+    int64_t& terms = uses_[weight->second].terms;
+    terms = std::max(terms, extent_of(program_, variable, dyn_));
+  }
+
+  bool is_computed(NodeId element) {
+    const auto [known, is_new] = computed_.emplace(element, false);
+    if (!is_new) return known->second;
+    const Node& node = program_[element];
+    switch (node.op) {
+      case Op::Let:
+        return known->second = is_computed(program_.lets[node.value].body);
+      case Op::Select:
+        return known->second = is_computed(node.operands[1]) || is_computed(node.operands[2]);
+      case Op::Narrow:
+        return known->second = program_[node.operands[0]].op != Op::Const;
+      default:
+        return false;
+    }
+  }
+
+  const Program& program_;
+  std::span<const int64_t> dyn_;
+  std::vector<TensorUse> uses_;
+  std::map<VarId, std::vector<NodeId>> arguments_;  // What each let's parameters are given.
+  std::map<NodeId, bool> computed_;
+};
+
+}  // namespace
+
+std::vector<TensorUse> usage_of(const Program& program, std::span<const int64_t> dyn) {
+  return Analysis(program, dyn).run();
+}
+
+Work work_of(const Program& program, std::span<const int64_t> dyn) {
+  Work work;
+  for (const language::Store& store : program.stores) {
+    for (const NodeId id : language::reachable(program, roots_of(store))) {
+      std::vector<VarId> variables = program.free_variables(id);
+      if (language::is_reduction(program[id].op)) {
+        variables.push_back(static_cast<VarId>(program[id].value));
+      }
+      double count = 1;
+      for (const VarId variable : variables) count *= extent_of(program, variable, dyn);
+      work.evaluations += count;
+      if (program[id].op == Op::Dot) work.matrix_flops += 2 * count;
+    }
+  }
+  return work;
+}
+
+}  // namespace isobit::tuner

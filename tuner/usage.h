@@ -1,0 +1,36 @@
+// What a program does with each tensor, read from its IR. It decides which inputs make sense for a
+// kernel that the tuner has never seen, and how much work a call is.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "language/ir.h"
+
+namespace isobit::tuner {
+
+struct TensorUse {
+  struct Axis {
+    language::TensorId tensor;
+    int64_t extent;
+  };
+
+  std::vector<Axis> indexed;  // The axes that this tensor's values index.
+  int64_t terms = 1;          // The length of the longest sum of which it is the weight.
+  bool is_loaded = false;
+  bool is_reduced = false;   // One of its elements reaches many results.
+  bool is_computed = false;  // It is stored from arithmetic, so its NaNs have no fixed payload.
+};
+
+// An entry for each of the program's tensors.
+std::vector<TensorUse> usage_of(const language::Program& program, std::span<const int64_t> dyn);
+
+struct Work {
+  double evaluations = 0;   // Of any node.
+  double matrix_flops = 0;  // Of the Dots.
+};
+
+// For a program with no Lets, such as a plan's.
+Work work_of(const language::Program& program, std::span<const int64_t> dyn);
+
+}  // namespace isobit::tuner
