@@ -1,6 +1,5 @@
 #include "language/bounds.h"
 
-#include <algorithm>
 #include <map>
 #include <set>
 
@@ -22,15 +21,16 @@ NodeId copy_extent(const Program& from, NodeId extent, Program& to) {
 class BoundsChecker {
  public:
   BoundsChecker(Program program, const Signature& signature)
-      : program_(std::move(program)), signature_(signature) {}
+      : program_(std::move(program)), signature_(signature) {
+    for (const Requirement& requirement : program_.requirements) {
+      required_ = with(required_, requirement.condition);
+    }
+  }
 
   void check(const Store& store) {
     store_ = &store;
     visited_.clear();
-    NodeId facts = program_.boolean(true);
-    for (const Requirement& requirement : program_.requirements) {
-      facts = with(facts, requirement.condition);
-    }
+    NodeId facts = required_;
     // A store over an empty range evaluates nothing, so x[0] is safe beside x[t].
     for (const VarId variable : store.variables) {
       const NodeId extent = *program_.variables[variable].extent;
@@ -105,8 +105,7 @@ class BoundsChecker {
   // Threads write in no set order, so each may read only the element that it alone writes.
   void check_in_place(const Node& load) {
     const std::string& name = program_.tensors[load.value].name;
-    const bool scatters = !std::ranges::equal(store_->indices, store_->variables, {}, {},
-                                              [&](VarId id) { return program_.variable(id); });
+    const bool scatters = is_scatter(program_, *store_);
     const char* fault = load.value != store_->tensor       ? "by the store to another tensor"
                         : scatters                         ? "by a scatter into it"
                         : load.operands != store_->indices ? "away from the element being written"
@@ -155,6 +154,7 @@ class BoundsChecker {
   const Signature& signature_;
   TraitTable traits_{program_};
   Prover prover_{program_, traits_};
+  NodeId required_ = program_.boolean(true);
   const Store* store_ = nullptr;
   std::set<std::pair<NodeId, NodeId>> visited_;  // Each node with its facts, in this store.
   std::unordered_map<NodeId, NodeId> bodies_;    // By Let node.

@@ -27,8 +27,9 @@ class ExtentFinder {
       candidates.push_back(apply(Op::Add, range->high, number(1)));
     }
     for (const NodeId candidate : candidates) {
-      if (!traits_[candidate].is_extent() || (best && is_at_most(*best, candidate))) continue;
-      if (prover_.implies(use.facts, apply(Op::Less, use.index, candidate))) best = candidate;
+      const bool holds = traits_[candidate].is_extent() &&
+                         prover_.implies(use.facts, apply(Op::Less, use.index, candidate));
+      if (holds) best = best ? smaller(*best, candidate) : candidate;
     }
     return best;
   }
@@ -46,10 +47,19 @@ class ExtentFinder {
     return prover_.implies(program_.boolean(true), apply(Op::LessEqual, a, b));
   }
 
+  // Where either may be the smaller, a static extent makes for simpler code.
+  NodeId smaller(NodeId a, NodeId b) {
+    if (is_at_most(a, b)) return a;
+    if (is_at_most(b, a) || program_.constant(b)) return b;
+    return program_.constant(a) ? a : apply(Op::Min, a, b);
+  }
+
   // What the facts compare the index with, as exclusive bounds.
   std::vector<NodeId> limits_in(NodeId facts, NodeId index) {
     std::vector<NodeId> limits;
-    for (const NodeId id : reachable(program_, {&facts, 1})) {
+    const std::vector<NodeId> parts = reachable(program_, {&facts, 1});
+    prover_.spend(parts.size());
+    for (const NodeId id : parts) {
       const Node node = program_[id];
       if (node.op != Op::Less && node.op != Op::LessEqual) continue;
       const bool on_left = node.operands[0] == index;

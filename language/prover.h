@@ -25,7 +25,8 @@ class Prover {
   // Whether the Bool `goal` holds wherever the Bool `facts` does.
   bool implies(NodeId facts, NodeId goal);
 
-  // Whether it has used up the work allowed for one kernel.
+  // One kernel is allowed only so much work, the prover's own and its callers'.
+  void spend(size_t steps) { spent_ += static_cast<int64_t>(steps); }
   bool exhausted() const;
 
  private:
