@@ -73,6 +73,7 @@ Recipe Fixture::recipe_for(size_t parameter, bool odd_values) const {
                 .deviation = 1 / std::sqrt(std::max<int64_t>(use.terms, 1))};
   if (!use.indexed.empty()) {
     recipe.positions = std::ranges::min(use.indexed, {}, &TensorUse::Axis::extent).extent;
+    recipe.is_partial_map = use.is_looked_up && shape.back() > recipe.positions;
     recipe.routing = subject_.routing;
   } else if (tensor.is_index) {
     // It holds lengths or bounds, which are compared with positions on some axis.

@@ -8,11 +8,16 @@
 
 namespace isobit::tuner {
 
-// The bytes that a call must move. Of a tensor that is reached through loaded indices, only the
-// positions that they name count. `values` has the inputs, by parameter.
-double bytes_touched(const Fixture& fixture, std::span<const HostTensor* const> values);
+struct Demand {
+  double bytes = 0;
+  double matrix_flops = 0;
+};
 
-// For 16-bit operands. 0 where it isn't known.
-double matrix_flops_per_microsecond(const Target& target);
+// What a call must move and multiply. Of a tensor that is reached through loaded indices, only the
+// positions that they name count. `values` has the inputs, by parameter.
+Demand demand_of(const Fixture& fixture, std::span<const HostTensor* const> values);
+
+// Where a target's matrix peak isn't known, the bytes alone decide.
+double floor_microseconds(Demand demand, const Target& target, double bytes_per_microsecond);
 
 }  // namespace isobit::tuner

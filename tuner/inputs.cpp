@@ -99,9 +99,10 @@ class Positions {
     const int64_t width = recipe_.shape.empty() ? 1 : recipe_.shape.back();
     for (int64_t i = 0; i < tensor.view().elements(); ++i) {
       if (i % width == 0 || std::ssize(taken_) >= limit_) taken_.clear();
+      const int64_t mapped = i % width < limit_ ? i % width : -1;
       const bool is_odd =
           recipe_.oddities != Oddities::None && i > 0 && random() % kOddIndexPeriod == 0;
-      previous_ = is_odd ? odd() : fresh();
+      previous_ = is_odd ? odd() : recipe_.is_partial_map ? mapped : fresh();
       store_bits(&tensor.bytes()[i * size_of(recipe_.dtype)], recipe_.dtype, previous_);
     }
   }

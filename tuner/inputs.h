@@ -27,6 +27,8 @@ struct Recipe {
   double deviation = 1;  // Floats are close to normal. Other dtypes are random bits.
   // Makes the values positions below this, distinct along the last axis where there are enough.
   std::optional<int64_t> positions;
+  // Once each position is named, the rest are -1: a map from global experts to local ones.
+  bool is_partial_map = false;
   Routing routing = Routing::Uniform;
   Oddities oddities = Oddities::None;
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "support/arithmetic.h"
-#include "tuner/floor.h"
 
 namespace isobit::tuner {
 namespace {
@@ -30,7 +29,7 @@ std::vector<const HostTensor*> input_values(const Fixture& fixture) {
 
 bool is_routing(const Fixture& fixture, size_t parameter) {
   return !fixture.uses()[parameter].indexed.empty() && !fixture.outputs()[parameter] &&
-         fixture.inputs()[parameter]->recipe;
+         fixture.inputs()[parameter]->recipe && !fixture.uses()[parameter].is_looked_up;
 }
 
 }  // namespace
@@ -38,7 +37,7 @@ bool is_routing(const Fixture& fixture, size_t parameter) {
 Stopwatch::Stopwatch(Fixture& fixture, Instruments& instruments)
     : fixture_(fixture), instruments_(instruments) {
   const ReplaySize size = is_host(fixture) ? kHostReplay : kGpuReplay;
-  const double calls = std::min(size.bytes / (bytes_touched(fixture, input_values(fixture)) + 1),
+  const double calls = std::min(size.bytes / (demand_of(fixture, input_values(fixture)).bytes + 1),
                                 size.evaluations / (fixture.work().evaluations + 1));
   calls_.assign(std::clamp<int64_t>(static_cast<int64_t>(calls), 1, size.calls),
                 fixture.arguments());
@@ -69,17 +68,18 @@ void Stopwatch::rotate(size_t parameter) {
 
 void Stopwatch::vary_routings() {
   std::vector<const HostTensor*> values = input_values(fixture_);
-  bytes_per_call_ = bytes_touched(fixture_, values) / calls();
   std::vector<std::optional<HostTensor>> routings(values.size());
-  for (int64_t call = 1; call < calls(); ++call) {
+  for (int64_t call = 0; call < calls(); ++call) {
     for (size_t i = 0; i < values.size(); ++i) {
-      if (!is_routing(fixture_, i)) continue;
+      if (call == 0 || !is_routing(fixture_, i)) continue;
       Recipe recipe = *fixture_.inputs()[i]->recipe;
       recipe.seed = random_bits(recipe.seed, call);
       values[i] = &routings[i].emplace(generate(recipe));
       upload(fixture_.device(), calls_[call][i], *values[i]);
     }
-    bytes_per_call_ += bytes_touched(fixture_, values) / calls();
+    const Demand demand = demand_of(fixture_, values);
+    mean_demand_.bytes += demand.bytes / calls();
+    mean_demand_.matrix_flops += demand.matrix_flops / calls();
   }
 }
 
@@ -103,9 +103,8 @@ double Stopwatch::microseconds(runtime::Recording& recording) const {
 }
 
 double Stopwatch::floor_microseconds() const {
-  const double peak = matrix_flops_per_microsecond(fixture_.device().target());
-  return std::max(bytes_per_call_ / instruments_.bytes_per_microsecond(),
-                  peak > 0 ? fixture_.work().matrix_flops / peak : 0);
+  return tuner::floor_microseconds(mean_demand_, fixture_.device().target(),
+                                   instruments_.bytes_per_microsecond());
 }
 
 }  // namespace isobit::tuner

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tuner/fixture.h"
+#include "tuner/floor.h"
 #include "tuner/instruments.h"
 
 namespace isobit::tuner {
@@ -38,7 +39,7 @@ class Stopwatch {
   Instruments& instruments_;
   std::vector<std::vector<TensorView>> calls_;
   std::vector<Rotation> rotations_;
-  double bytes_per_call_ = 0;
+  Demand mean_demand_;
 };
 
 }  // namespace isobit::tuner

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <thread>
 
+#include "support/log.h"
 #include "support/thread_pool.h"
 
 namespace isobit::tuner {
@@ -19,10 +21,17 @@ constexpr double kLongReplayMicroseconds = 4000;
 Trials::Trials(Workbench& workbench, const Subject& subject, Task task, const Monitor& monitor,
                std::span<const codegen::Schedule> schedules)
     : workbench_(workbench), subject_(subject), monitor_(monitor) {
+  const auto note = [&, start = std::chrono::steady_clock::now()](std::string_view what) {
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    log(LogLevel::Info, "{}: {} after {:.2f} s", subject.name, what, elapsed.count());
+  };
   compile(schedules, [&] {
     fixture_.emplace(workbench.device, subject, task == Task::Check, workbench.stock);
+    note("inputs made");
     checker_.emplace(*fixture_, workbench.instruments, kEvaluationsPerThread * thread_count());
+    note("reference run");
   });
+  note("schedules compiled");
 }
 
 Trials::Entry& Trials::entry_of(const codegen::Schedule& schedule) {

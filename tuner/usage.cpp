@@ -67,7 +67,7 @@ class Analysis {
     }
   }
 
-  // The tensors whose values flow into these nodes, other than as the index of another load.
+  // The tensors whose values flow into these nodes, other than as an index or a condition.
   std::set<TensorId> sources_of(std::vector<NodeId> pending) const {
     std::set<TensorId> sources;
     std::set<NodeId> seen;
@@ -80,6 +80,8 @@ class Analysis {
         sources.insert(static_cast<TensorId>(node.value));
       } else if (node.op == Op::Let) {
         pending.push_back(program_.lets[node.value].body);
+      } else if (node.op == Op::Select) {
+        pending.insert(pending.end(), {node.operands[1], node.operands[2]});
       } else {
         const auto bound = arguments_.find(static_cast<VarId>(node.value));
         const bool is_parameter = node.op == Op::Var && bound != arguments_.end();
@@ -99,7 +101,9 @@ class Analysis {
       if ((checked >> axis & 1) == 0) continue;
       const int64_t extent = program_.evaluate(program_.tensors[tensor].shape[axis], dyn_);
       for (const TensorId source : sources_of({indices[axis]})) {
-        if (!is_float(source)) uses_[source].indexed.push_back({tensor, extent});
+        if (is_float(source)) continue;
+        uses_[source].indexed.push_back({tensor, extent});
+        uses_[tensor].is_looked_up = true;
       }
     }
   }

@@ -18,8 +18,9 @@ struct TensorUse {
   std::vector<Axis> indexed;  // The axes that this tensor's values index.
   int64_t terms = 1;          // The length of the longest sum of which it is the weight.
   bool is_loaded = false;
-  bool is_reduced = false;   // One of its elements reaches many results.
-  bool is_computed = false;  // It is stored from arithmetic, so its NaNs have no fixed payload.
+  bool is_looked_up = false;  // Another tensor's values index it.
+  bool is_reduced = false;    // One of its elements reaches many results.
+  bool is_computed = false;   // It is stored from arithmetic, so its NaNs have no fixed payload.
 };
 
 // An entry for each of the program's tensors.

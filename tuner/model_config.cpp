@@ -1,0 +1,220 @@
+#include "tuner/model_config.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "support/error.h"
+#include "support/files.h"
+#include "support/json.h"
+#include "support/text.h"
+
+namespace isobit::tuner {
+namespace {
+
+using nlohmann::json;
+using Keys = std::initializer_list<std::string_view>;
+
+constexpr int64_t kMaxFileBytes = 16 << 20;
+constexpr int64_t kMaxSize = 1 << 24;
+
+// What a model's code does whatever its config says, or where it says nothing.
+enum Trait : unsigned {
+  kSigmoid = 1 << 0,
+  kRouterBias = 1 << 1,
+  kRenormalizes = 1 << 2,  // Unless `norm_topk_prob` says otherwise.
+  kGatedSharedExpert = 1 << 3,
+  kWeightOnInput = 1 << 4,
+  kSharedExpertLikeOthers = 1 << 5,
+  kGptOssExperts = 1 << 6,  // Biases and a clamped SwiGLU, although the config says "silu".
+};
+
+constexpr unsigned kLikeDeepSeek = kSigmoid | kRouterBias | kRenormalizes;
+constexpr unsigned kLikeLlama4 = kSigmoid | kWeightOnInput | kSharedExpertLikeOthers;
+
+constexpr std::array<std::pair<std::string_view, unsigned>, 13> kFamilies{{
+    {"deepseek_v3", kLikeDeepSeek},
+    {"glm4_moe", kLikeDeepSeek},
+    {"glm_moe_dsa", kLikeDeepSeek},
+    {"gpt_oss", kRenormalizes | kGptOssExperts},
+    {"kimi_k2", kLikeDeepSeek},
+    {"llama4", kLikeLlama4},
+    {"llama4_text", kLikeLlama4},
+    {"mixtral", kRenormalizes},
+    {"olmoe", 0},
+    {"qwen3_5_moe", kRenormalizes | kGatedSharedExpert},
+    {"qwen3_5_moe_text", kRenormalizes | kGatedSharedExpert},
+    {"qwen3_moe", 0},
+    {"qwen3_next", kRenormalizes | kGatedSharedExpert},
+}};
+
+// Looks in `text_config`, where multimodal models keep their decoder, and then at the top.
+class Fields {
+ public:
+  Fields(json document, std::string path) : top_(std::move(document)), path_(std::move(path)) {
+    if (!top_.is_object()) refuse("the file", top_, "an object");
+    if (const auto nested = top_.find("text_config"); nested != top_.end()) nested_ = *nested;
+  }
+
+  json find(std::string_view key) const {
+    for (const json* object : {&nested_, &top_}) {
+      const auto found = object->find(key);
+      if (found != object->end() && !found->is_null()) return *found;
+    }
+    return nullptr;
+  }
+
+  // The keys are names for one quantity, so they must agree.
+  std::optional<int64_t> size(Keys keys) const {
+    std::optional<int64_t> result;
+    for (const std::string_view key : keys) {
+      const json value = find(key);
+      if (value.is_null()) continue;
+      const auto size = json_integer(value);
+      if (!size || *size < 0 || *size > kMaxSize) refuse(key, value, "a whole number up to 2^24");
+      if (result && result != size) {
+        fail(ErrorKind::Argument, "{} gives both {} and {} for {}; keep one", path_, *result, *size,
+             fmt::join(keys, " or "));
+      }
+      result = size;
+    }
+    return result;
+  }
+
+  int64_t required_size(Keys keys) const {
+    const int64_t value = size(keys).value_or(0);
+    if (value == 0) fail(ErrorKind::Argument, "{} gives no {}", path_, fmt::join(keys, " or "));
+    return value;
+  }
+
+  // The first of the keys, in lower case. Empty if there is none.
+  std::string word(Keys keys) const {
+    for (const std::string_view key : keys) {
+      const json value = find(key);
+      if (value.is_string()) return lowercase(trim(value.get_ref<const std::string&>()));
+      if (!value.is_null()) refuse(key, value, "a string");
+    }
+    return {};
+  }
+
+  bool flag(std::string_view key, bool otherwise) const {
+    const json value = find(key);
+    if (value.is_null()) return otherwise;
+    const std::string text = value.is_string() ? word({key}) : value.dump();
+    if (text == "true" || text == "1") return true;
+    if (text != "false" && text != "0") refuse(key, value, "true or false");
+    return false;
+  }
+
+  float factor(std::string_view key) const {
+    const json value = find(key);
+    if (value.is_null()) return 1;
+    const std::string text = value.is_string() ? word({key}) : value.dump();
+    double number = 0;
+    const char* end = std::from_chars(text.data(), text.data() + text.size(), number).ptr;
+    if (*end != '\0' || !(number > 0 && number < 1e30)) refuse(key, value, "a positive number");
+    return static_cast<float>(number);
+  }
+
+  [[noreturn]] void refuse(std::string_view key, const json& value, std::string_view wanted) const {
+    fail(ErrorKind::Argument, "{}: {} is {}, not {}", path_, key, json_excerpt(value), wanted);
+  }
+
+ private:
+  json top_;
+  json nested_;
+  std::string path_;
+};
+
+unsigned traits_of(const Fields& fields, ModelConfig& model) {
+  const auto* family =
+      std::ranges::find(kFamilies, model.type, [](auto& one) { return one.first; });
+  if (family != kFamilies.end()) return family->second;
+  model.assumptions.push_back(
+      fmt::format("the model type '{}' is unknown, so its keys were taken at their word: where "
+                  "they are silent, "
+                  "softmax routing, renormalised, and SwiGLU experts with no bias",
+                  model.type));
+  return kRenormalizes | (fields.word({"scoring_func"}) == "sigmoid" ? kSigmoid : 0) |
+         (fields.word({"topk_method"}) == "noaux_tc" ? kRouterBias : 0) |
+         (fields.size({"shared_expert_intermediate_size"}) ? kGatedSharedExpert : 0);
+}
+
+ModelConfig::Router router_of(const Fields& fields, unsigned traits) {
+  ModelConfig::Router router{.is_sigmoid = (traits & kSigmoid) != 0,
+                             .renormalizes = fields.flag("norm_topk_prob", traits & kRenormalizes),
+                             .has_bias = (traits & kRouterBias) != 0,
+                             .groups = std::max<int64_t>(fields.size({"n_group"}).value_or(1), 1),
+                             .scale = fields.factor("routed_scaling_factor")};
+  router.top_groups = router.groups == 1 ? 1 : fields.required_size({"topk_group"});
+  return router;
+}
+
+std::string activation_of(const Fields& fields, unsigned traits) {
+  if (traits & kGptOssExperts) return "swigluoai";
+  std::string name = fields.word({"hidden_act", "hidden_activation"});
+  if (name.empty() || name == "silu" || name == "swish") return "silu";
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return "gelu_tanh";
+  if (name != "gelu") fields.refuse("hidden_act", name, "a SiLU or a GELU");
+  return name;
+}
+
+void read_dtypes(const Fields& fields, const std::string& path, ModelConfig& model) {
+  const std::string name = fields.word({"dtype", "torch_dtype"});
+  const std::string older = fields.word({"torch_dtype"});
+  if (name.empty()) model.assumptions.emplace_back("the config gives no dtype, so it is bf16");
+  const auto dtype = name.empty() ? DType::BF16 : parse_dtype(name);
+  if (dtype != DType::BF16 && dtype != DType::F16 && dtype != DType::F32) {
+    fields.refuse("its dtype", name, "bfloat16, float16 or float32");
+  }
+  if (!older.empty() && parse_dtype(older) != dtype) {
+    fields.refuse("torch_dtype", older, "the same as dtype, " + name);
+  }
+  model.dtype = *dtype;
+  if (const json method = fields.find("quantization_config"); method.is_object()) {
+    model.quantization = Fields(method, path).word({"quant_method"});
+  }
+}
+
+}  // namespace
+
+ModelConfig read_model_config(const std::string& path) {
+  const std::string file = access((path + "/.").c_str(), F_OK) == 0 ? path + "/config.json" : path;
+  const Fields fields(parse_json(read_text_file(file, kMaxFileBytes), file), file);
+  ModelConfig model{.type = fields.word({"model_type"})};
+  model.experts = fields.size({"num_local_experts", "num_experts", "n_routed_experts"}).value_or(0);
+  if (model.experts == 0 && model.type.empty()) {
+    fail(ErrorKind::Argument, "{} has no model_type, so it isn't a model's config.json", file);
+  }
+  if (model.experts == 0) {
+    fail(
+        ErrorKind::Argument,
+        "{} is a dense model ({}): it gives no num_local_experts, num_experts or n_routed_experts. "
+        "--model plans mixture-of-experts layers; tune other kernels by name or in a workload",
+        file, model.type);
+  }
+  const unsigned traits = traits_of(fields, model);
+  model.top_k = fields.required_size({"num_experts_per_tok", "experts_per_token"});
+  if (model.top_k > model.experts) {
+    fields.refuse("num_experts_per_tok", model.top_k, fmt::format("at most {}", model.experts));
+  }
+  model.hidden = fields.required_size({"hidden_size"});
+  model.intermediate = fields.required_size(
+      {fields.size({"moe_intermediate_size"}) ? "moe_intermediate_size" : "intermediate_size"});
+  const int64_t shared_experts =
+      fields.size({"n_shared_experts"}).value_or((traits & kSharedExpertLikeOthers) != 0);
+  model.shared_intermediate = fields.size({"shared_expert_intermediate_size"})
+                                  .value_or(shared_experts * model.intermediate);
+  model.gates_shared_expert = (traits & kGatedSharedExpert) && model.shared_intermediate > 0;
+  model.router = router_of(fields, traits);
+  model.activation = activation_of(fields, traits);
+  model.weight_on_input = traits & kWeightOnInput;
+  model.has_expert_biases = traits & kGptOssExperts;
+  read_dtypes(fields, file, model);
+  return model;
+}
+
+}  // namespace isobit::tuner

@@ -1,0 +1,40 @@
+// The mixture-of-experts layer of a Hugging Face config.json.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "isobit/dtype.h"
+
+namespace isobit::tuner {
+
+struct ModelConfig {
+  struct Router {
+    bool is_sigmoid = false;
+    bool renormalizes = true;
+    bool has_bias = false;
+    int64_t groups = 1;
+    int64_t top_groups = 1;
+    float scale = 1;
+  };
+
+  std::string type;
+  int64_t experts = 0;
+  int64_t top_k = 0;
+  int64_t hidden = 0;
+  int64_t intermediate = 0;
+  int64_t shared_intermediate = 0;  // 0 if there is no shared expert.
+  bool gates_shared_expert = false;
+  DType dtype = DType::BF16;
+  std::string quantization;  // Its method, if any.
+  Router router;
+  std::string activation;
+  bool weight_on_input = false;
+  bool has_expert_biases = false;
+  std::vector<std::string> assumptions;
+};
+
+// From the file, or a folder that holds it. Throws ErrorKind::Argument for a dense model too.
+ModelConfig read_model_config(const std::string& path);
+
+}  // namespace isobit::tuner

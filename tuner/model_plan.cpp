@@ -1,0 +1,136 @@
+// From a model's config to the cases that serving it needs.
+
+#include <algorithm>
+
+#include "isobit/moe.h"
+#include "isobit/tuning.h"
+#include "support/error.h"
+#include "tuner/model_config.h"
+
+namespace isobit {
+namespace {
+
+using tuner::ModelConfig;
+
+constexpr int64_t kMostTokens = 16384;
+
+// A kernel with all its bindings but the token count.
+struct Part {
+  Kernel kernel;
+  Bindings bindings;
+};
+
+int64_t tensor_shard(int64_t size, std::string_view what, int64_t ways) {
+  if (size % ways != 0) {
+    fail(ErrorKind::Argument,
+         "{} is {}, which --tp {} doesn't divide; `isobit pad MODEL_DIR --tp {} -o OUT_DIR` pads "
+         "the "
+         "checkpoint so that it does",
+         what, size, ways, ways);
+  }
+  return size / ways;
+}
+
+Part experts_part(const ModelConfig& model, const ModelOptions& options, DType dtype) {
+  if (model.experts % options.expert_parallel != 0) {
+    fail(ErrorKind::Argument, "the model has {} experts, which --ep {} doesn't divide",
+         model.experts, options.expert_parallel);
+  }
+  const auto bias = model.has_expert_biases ? std::optional(dtype) : std::nullopt;
+  const MoeOptions variant{.activation = model.activation,
+                           .weight_on_input = model.weight_on_input,
+                           .expert_map = options.expert_parallel > 1,
+                           .w1_bias = bias,
+                           .w2_bias = bias};
+  Bindings bindings{
+      {{"E", model.experts / options.expert_parallel},
+       {"S", model.top_k},
+       {"H", model.hidden},
+       {"I", tensor_shard(model.intermediate, "the experts' width", options.tensor_parallel)}},
+      {{"F", dtype}}};
+  if (variant.expert_map) bindings.sizes["G"] = model.experts;
+  return {Kernel::from_source(moe_source(variant)), bindings};
+}
+
+// Routers with a bias work in f32.
+Part router_part(const ModelConfig& model, DType dtype) {
+  const ModelConfig::Router& router = model.router;
+  return {Kernel::from_source(route_source(
+              router.has_bias ? std::optional(DType::F32) : std::nullopt, router.scale)),
+          {{{"E", model.experts},
+            {"K", model.top_k},
+            {"SIGMOID", router.is_sigmoid},
+            {"RENORMALIZE", router.renormalizes},
+            {"G", router.groups},
+            {"TOP_G", router.top_groups}},
+           {{"F", router.has_bias ? DType::F32 : dtype}}}};
+}
+
+std::vector<Part> parts_of(const ModelConfig& model, const ModelOptions& options, DType dtype) {
+  std::vector<Part> parts{experts_part(model, options, dtype), router_part(model, dtype)};
+  if (model.shared_intermediate > 0) {
+    const int64_t width = tensor_shard(model.shared_intermediate, "the shared expert's width",
+                                       options.tensor_parallel);
+    parts.push_back(
+        {Kernel::load(model.activation + "_and_mul"), {{{"D", width}}, {{"F", dtype}}}});
+  }
+  if (model.gates_shared_expert) {
+    parts.push_back(
+        {Kernel::load("fused_gate_sigmoid_mul_add"), {{{"H", model.hidden}}, {{"F", dtype}}}});
+  }
+  return parts;
+}
+
+// The token counts to tune for each dtype.
+std::map<DType, std::vector<int64_t>> sweep_of(const ModelOptions& options, DType own_dtype) {
+  const Signature choices{.name = "a model",
+                          .text = "set by its config, but for the token count T and the dtype F",
+                          .type_parameters = {"F"},
+                          .dyn_sizes = {"T"}};
+  std::map<DType, std::vector<int64_t>> sweep;
+  for (const Bindings& bindings : expand_settings(choices, options.settings)) {
+    auto& tokens = sweep[bindings.dtypes.empty() ? own_dtype : bindings.dtypes.at("F")];
+    if (!bindings.sizes.empty()) {
+      tokens.push_back(bindings.sizes.at("T"));
+      continue;
+    }
+    for (int64_t count = 1; count <= kMostTokens; count *= 2) tokens.push_back(count);
+  }
+  return sweep;
+}
+
+std::string summary_of(const ModelConfig& model) {
+  return fmt::format("{}: {} of {} experts, hidden size {}, width {}, {}, {} routing{}", model.type,
+                     model.top_k, model.experts, model.hidden, model.intermediate,
+                     name_of(model.dtype), model.router.is_sigmoid ? "sigmoid" : "softmax",
+                     model.shared_intermediate > 0
+                         ? fmt::format(", shared width {}", model.shared_intermediate)
+                         : "");
+}
+
+}  // namespace
+
+ModelPlan plan_model(const std::string& path, const ModelOptions& options) {
+  if (std::min(options.tensor_parallel, options.expert_parallel) < 1) {
+    fail(ErrorKind::Argument, "a parallel size must be 1 or more");
+  }
+  const ModelConfig model = tuner::read_model_config(path);
+  ModelPlan plan{summary_of(model), model.assumptions};
+  if (!model.quantization.empty()) {
+    plan.notes.push_back(
+        fmt::format("the weights are quantised ({}), which isobit doesn't read; the plan is for "
+                    "dequantised ones",
+                    model.quantization));
+  }
+  for (const auto& [dtype, tokens] : sweep_of(options, model.dtype)) {
+    for (Part& part : parts_of(model, options, dtype)) {
+      for (const int64_t count : tokens) {
+        part.bindings.sizes["T"] = count;
+        plan.workload.push_back({part.kernel, part.bindings});
+      }
+    }
+  }
+  return plan;
+}
+
+}  // namespace isobit
