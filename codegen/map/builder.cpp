@@ -234,8 +234,6 @@ Value Builder::choose(Value condition, const std::function<Value()>& then,
   return module_.add("scf.if", {&condition, 1}, {&type, 1}, {}, std::array{first, second})[0];
 }
 
-
-
 void Builder::loop(Value first, Value last, const std::function<void(Value)>& body) {
   const auto region = module_.region(std::array{kI64}, [&](const Values& arguments) {
     body(arguments[0]);

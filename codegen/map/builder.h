@@ -16,7 +16,7 @@ class Builder {
  public:
   enum class Contents { Undefined, Zeros };
 
- explicit Builder(MlirModule& module) : module_(module) {}
+  explicit Builder(MlirModule& module) : module_(module) {}
 
   MlirModule& module() const { return module_; }
 
@@ -77,7 +77,7 @@ class Builder {
   void when(Value condition, const std::function<void()>& body);
   Value choose(Value condition, const std::function<Value()>& then,
                const std::function<Value()>& otherwise);
-  
+
   void loop(Value first, Value last, const std::function<void(Value)>& body);
   // Threads a value through body(i, value) for i in [0, count).
   Value fold(Value count, Value initial, const std::function<Value(Value, Value)>& body);
@@ -91,7 +91,7 @@ class Builder {
   void yield(const Values& values);
 
   MlirModule& module_;
- std::set<std::string_view> globals_;
+  std::set<std::string_view> globals_;
 };
 
 }  // namespace isobit::codegen::map

@@ -1,60 +1,43 @@
 #include "codegen/map/hsaco.h"
 
 #include <lld/Common/Driver.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <fstream>
-#include <system_error>
+#include <llvm/ADT/ScopeExit.h>
+#include <llvm/ADT/SmallString.h>
+#include <llvm/Support/FileSystem.h>
 
 #include "support/error.h"
+#include "support/files.h"
 
 LLD_HAS_DRIVER(elf)
 
 namespace isobit::codegen::map {
-namespace {
-
-// lld wants a path. This has one without needing a writable folder, and leaves nothing behind.
-class MemoryFile {
- public:
-  MemoryFile() : descriptor_(memfd_create("isobit", MFD_CLOEXEC)) {
-    if (descriptor_ < 0) {
-      fail(ErrorKind::Environment, "can't make a file in memory to link AMD code: {}",
-           std::generic_category().message(errno));
-    }
-  }
-  MemoryFile(const MemoryFile&) = delete;
-  MemoryFile& operator=(const MemoryFile&) = delete;
-  ~MemoryFile() { close(descriptor_); }
-
-  const char* path() const { return path_.c_str(); }
-
- private:
-  int descriptor_;
-  std::string path_ = fmt::format("/proc/self/fd/{}", descriptor_);
-};
-
-}  // namespace
 
 std::string link_hsaco(std::string_view object) {
-  const MemoryFile input;
-
-  std::ofstream(input.path(), std::ios::binary) << object;
-
   static bool can_run = true;
   if (!can_run)
     fail(ErrorKind::Internal, "lld failed earlier, and can't run in this process again");
+
+  // lld works on files only.
+  llvm::SmallString<128> folder;
+  if (const std::error_code error = llvm::sys::fs::createUniqueDirectory("isobit", folder)) {
+    fail(ErrorKind::Environment,
+         "linking AMD code needs a temporary folder: {}; set TMPDIR to a writable one",
+         error.message());
+  }
+  const llvm::scope_exit remove([&] { std::ignore = llvm::sys::fs::remove_directories(folder); });
+  const std::string input = std::string(folder) + "/kernel.o";
+  const std::string output = std::string(folder) + "/kernel.hsaco";
+  write_file(input, object);
+
   std::string log;
-  std::string linked;
-  llvm::raw_string_ostream errors(log);
-  llvm::raw_string_ostream output(linked);
-  const lld::Result result =
-      lld::lldMain({"ld.lld", "-shared", "--no-undefined", "--threads=1", input.path(), "-o", "-"},
-                   output, errors, {{lld::Gnu, &lld::elf::link}});
+  llvm::raw_string_ostream stream(log);
+  const lld::Result result = lld::lldMain(
+      {"ld.lld", "-shared", "--no-undefined", "--threads=1", input.c_str(), "-o", output.c_str()},
+      stream, stream, {{lld::Gnu, &lld::elf::link}});
   can_run = result.canRunAgain;
   if (result.retCode != 0) fail(ErrorKind::Environment, "lld couldn't link AMD code: {}", log);
-  return linked;
+  constexpr int64_t kMostBytes = 1 << 30;
+  return read_file(output, kMostBytes);
 }
 
 }  // namespace isobit::codegen::map

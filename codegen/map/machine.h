@@ -14,7 +14,6 @@ struct FunctionShape {
   std::string_view symbol;
   std::span<const Argument> arguments;
   int threads = 1;
-  
 };
 
 // A place in a tensor.
@@ -44,7 +43,7 @@ class Machine {
   virtual bool unrolls_lanes() const { return false; }
 
   // Between floats and the bits of bf16s.
- virtual Value widen_bfloat(Value bits);
+  virtual Value widen_bfloat(Value bits);
   virtual Value round_to_bfloat(Value value);
   virtual int stack_address_space() const { return 0; }
 

@@ -201,8 +201,7 @@ PendingLoad Memory::load(const LaneMath& math, TensorId tensor, std::vector<Lane
   return [this, access, wide = load_wide(access, step)] {
     if (!wide.whole) return Lanes{wide.value()};
     const Value is_partial = b_.both(access.mask.uniform, b_.negate(wide.whole));
-    return Lanes{b_.choose(
-        is_partial, [&] { return load_lanes(access, {}); }, wide.value)};
+    return Lanes{b_.choose(is_partial, [&] { return load_lanes(access, {}); }, wide.value)};
   };
 }
 

@@ -44,7 +44,6 @@ struct MlirModule::State {
   llvm::DenseMap<int, mlir::Type> types;
   llvm::StringMap<mlir::DictionaryAttr> dictionaries;
   std::string diagnostics;
-  
 
   void check(bool succeeded) const {
     if (!succeeded) fail(ErrorKind::Internal, "MLIR rejected the generated code: {}", diagnostics);
@@ -107,7 +106,7 @@ Values MlirModule::add(std::string_view name, std::span<const Value> operands,
     operation.addRegion(std::move(state_->regions[static_cast<size_t>(region)]));
   }
   mlir::Operation* created = state_->builder.create(operation);
-  
+
   Values values;
   for (size_t i = 0; i < results.size(); ++i) {
     values.push_back({created->getResult(i).getAsOpaquePointer(), results[i]});
@@ -141,8 +140,6 @@ void MlirModule::at_module_start(const std::function<void()>& fill) {
 void MlirModule::at_function_start(const std::function<void()>& fill) {
   state_->prepend(state_->function_entry, fill);
 }
-
-
 
 std::string MlirModule::print() const {
   std::string text;

@@ -69,7 +69,6 @@ class MlirModule {
   void at_module_start(const std::function<void()>& fill);
   void at_function_start(const std::function<void()>& fill);
 
-  
   std::string print() const;
 
   // Converts the module to the llvm dialect, in place, and translates it.

@@ -297,6 +297,4 @@ Value reduce(Evaluator& evaluator, const Frame& frame, const language::Node& nod
   return Reduction(evaluator, frame, node).emit();
 }
 
-
-
 }  // namespace isobit::codegen::map

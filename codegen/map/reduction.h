@@ -8,6 +8,4 @@ namespace isobit::codegen::map {
 // All of the frame's threads must reach it together, and all get the result.
 Value reduce(Evaluator& evaluator, const Frame& frame, const language::Node& node);
 
-
-
 }  // namespace isobit::codegen::map

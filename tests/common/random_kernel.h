@@ -1,0 +1,17 @@
+// Writes valid kernels at random: maps, gathers, scatters, conditions and nested reductions.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace isobit::testing {
+
+struct RandomKernel {
+  std::string text;
+  std::string bindings;  // "N0=5 N1=17"
+};
+
+// The same seed gives the same kernel on every machine.
+RandomKernel random_kernel(uint64_t seed);
+
+}  // namespace isobit::testing
