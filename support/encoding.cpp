@@ -47,6 +47,7 @@ std::string from_utf16(std::string_view bytes, bool big_endian, std::string_view
 }
 
 std::string with_unix_line_ends(std::string_view text) {
+  if (text.find('\r') == std::string_view::npos) return std::string(text);
   std::string result;
   result.reserve(text.size());
   for (size_t at = 0; at < text.size(); ++at) {

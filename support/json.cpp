@@ -16,6 +16,7 @@ constexpr size_t kMaxDepth = 64;
 
 // The end of the string or comment that starts at `at`, or else at + 1.
 size_t token_end(std::string_view text, size_t at) {
+  if (text[at] != '"' && text[at] != '/') return at + 1;
   const std::string_view rest = text.substr(at);
   if (rest.starts_with("//")) return std::min(text.find('\n', at), text.size());
   if (rest.starts_with("/*")) return std::min(text.find("*/", at + 2), text.size() - 2) + 2;
@@ -32,21 +33,22 @@ std::string standard_form(std::string_view text) {
   std::string result;
   result.reserve(text.size());
   size_t comma = std::string::npos;
-  for (size_t at = 0; at < text.size();) {
-    size_t end = token_end(text, at);
-    std::string_view token = text.substr(at, end - at);
+  size_t copied = 0;
+  const auto replace = [&](size_t at, size_t length, std::string_view with) {
+    result.append(text.substr(copied, at - copied)).append(with);
+    copied = at + length;
+  };
+  for (size_t at = 0; at < text.size(); at = token_end(text, at)) {
+    const char c = text[at];
+    if (c <= ' ' || c == '/') continue;
+    if ((c == ']' || c == '}') && comma != std::string::npos) replace(comma, 1, " ");
+    comma = c == ',' ? at : std::string::npos;
+    if (at < copied || (c != 'N' && c != 'I' && c != '-')) continue;
     for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
-      if (text[at] != word[0] || !text.substr(at).starts_with(word)) continue;
-      token = "null";
-      end = at + word.size();
+      if (text.substr(at).starts_with(word)) replace(at, word.size(), "null");
     }
-    if ((token == "]" || token == "}") && comma != std::string::npos) result[comma] = ' ';
-    if (std::string_view(" \t\r\n/").find(token[0]) == std::string_view::npos) {
-      comma = token == "," ? result.size() : std::string::npos;
-    }
-    result += token;
-    at = end;
   }
+  result.append(text.substr(copied));
   return result;
 }
 
@@ -54,7 +56,8 @@ std::string standard_form(std::string_view text) {
 // limit on depth, and keeping the last of two values in silence.
 class Builder : public json::json_sax_t {
  public:
-  explicit Builder(std::string_view origin) : origin_(origin) {}
+  Builder(std::string_view origin, std::string_view list, const JsonSink& sink)
+      : origin_(origin), list_(list), sink_(sink) {}
 
   json take() { return std::move(document_); }
 
@@ -107,10 +110,12 @@ class Builder : public json::json_sax_t {
       return true;
     }
     auto& [parent, key] = open_.back();
-    if (parent.is_array()) {
+    if (parent.is_array() && sink_ && open_.size() == 2 && open_[0].key == list_) {
+      sink_(value);
+    } else if (parent.is_array()) {
       parent.push_back(std::move(value));
-    } else if (const auto earlier = parent.find(key); earlier == parent.end()) {
-      parent[key] = std::move(value);
+    } else if (const auto [earlier, is_new] = parent.emplace(key, nullptr); is_new) {
+      *earlier = std::move(value);
     } else if (*earlier != value) {
       fail(ErrorKind::Argument, "{} gives \"{}\" twice, as {} and as {}; keep one", origin_, key,
            json_excerpt(*earlier), json_excerpt(value));
@@ -119,6 +124,8 @@ class Builder : public json::json_sax_t {
   }
 
   std::string_view origin_;
+  std::string_view list_;
+  const JsonSink& sink_;
   json document_;
   std::vector<Container> open_;
 };
@@ -126,7 +133,12 @@ class Builder : public json::json_sax_t {
 }  // namespace
 
 json parse_json(std::string_view text, std::string_view origin) {
-  Builder builder(origin);
+  return parse_json(text, origin, "", nullptr);
+}
+
+json parse_json(std::string_view text, std::string_view origin, std::string_view key,
+                const JsonSink& sink) {
+  Builder builder(origin, key, sink);
   json::sax_parse(standard_form(text), &builder, json::input_format_t::json, /*strict=*/true,
                   /*ignore_comments=*/true);
   return builder.take();

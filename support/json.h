@@ -1,6 +1,7 @@
 // Reads JSON as people and their tools write it, and writes it back.
 #pragma once
 
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
@@ -11,6 +12,12 @@ namespace isobit {
 // It accepts comments and trailing commas, and reads Python's NaN and Infinity as null. Throws
 // ErrorKind::Argument, naming `origin`, for bad syntax, deep nesting, or a key with two values.
 nlohmann::json parse_json(std::string_view text, std::string_view origin);
+
+// The same, but each element of the top-level list `key` goes to `sink` as it is read, and the list
+// comes back empty. On a long list that is several times as fast.
+using JsonSink = std::function<void(const nlohmann::json&)>;
+nlohmann::json parse_json(std::string_view text, std::string_view origin, std::string_view key,
+                          const JsonSink& sink);
 
 // A whole number, whether it is written 128, 128.0 or "128".
 std::optional<int64_t> json_integer(const nlohmann::json& value);
