@@ -1,0 +1,105 @@
+#include "dashboard/history.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <set>
+
+#include "dashboard/statistics.h"
+#include "support/error.h"
+#include "support/text.h"
+#include "support/thread_pool.h"
+
+namespace isobit::dashboard {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A week of nightly runs. After that a slowdown is taken to be accepted.
+constexpr size_t kRecentPoints = 7;
+
+std::vector<std::string> files_of(const std::string& path) {
+  std::error_code error;
+  if (!fs::is_directory(path, error)) return {path};
+  std::vector<std::string> files;
+  for (fs::directory_iterator entry(path, error), end; entry != end; entry.increment(error)) {
+    const fs::path& file = entry->path();
+    const bool hidden = file.filename().string().starts_with('.');
+    if (!hidden && lowercase(file.extension().string()) == ".json") files.push_back(file);
+  }
+  if (error) fail(ErrorKind::Argument, "can't list {}: {}", path, error.message());
+  if (files.empty()) fail(ErrorKind::Argument, "{} holds no .json file", path);
+  std::ranges::sort(files);
+  return files;
+}
+
+// What the point at `position` is judged against: the latest earlier result with a time.
+const Result& baseline_for(const std::vector<Point>& points, size_t position) {
+  static const Result none;
+  while (position-- > 0) {
+    if (points[position].result->timing) return *points[position].result;
+  }
+  return none;
+}
+
+std::optional<Regression> find_regression(const std::vector<Point>& points,
+                                          const CompareOptions& options) {
+  std::optional<Regression> worst;
+  const Result& latest = *points.back().result;
+  // A failure is dated from the start of its streak, however long that is.
+  for (size_t i = points.size(); i-- > 0 && points[i].verdict == Verdict::Failed;) {
+    worst = {points[i].run, judge(baseline_for(points, i), latest, options)};
+  }
+  if (worst) return worst;
+  for (size_t i = points.size() - std::min(points.size(), kRecentPoints); i < points.size(); ++i) {
+    if (!is_regression(points[i].verdict)) continue;
+    Comparison::Row row = judge(baseline_for(points, i), latest, options);
+    if (row.verdict == points[i].verdict && (!worst || row.verdict < worst->row.verdict)) {
+      worst = {points[i].run, std::move(row)};
+    }
+  }
+  return worst;
+}
+
+}  // namespace
+
+std::vector<Run> read_runs(std::span<const std::string> paths) {
+  std::vector<std::string> files;
+  std::set<fs::path> seen;
+  for (const std::string& path : paths) {
+    for (std::string& file : files_of(path)) {
+      std::error_code unresolved;
+      const fs::path real = fs::canonical(file, unresolved);
+      if (unresolved || seen.insert(real).second) files.push_back(std::move(file));
+    }
+  }
+  if (files.empty()) fail(ErrorKind::Argument, "a report needs at least one run");
+  std::vector<Run> runs(files.size());
+  parallel_for(std::ssize(files), [&](int64_t i) { runs[i] = read_run(files[i]); });
+  if (std::ranges::all_of(runs, [](const Run& run) { return run.seconds.has_value(); })) {
+    std::ranges::stable_sort(runs, {}, &Run::seconds);
+  }
+  return runs;
+}
+
+std::vector<Series> series_of(std::span<const Run> runs, const CompareOptions& options) {
+  std::vector<Series> all;
+  std::map<std::pair<std::string_view, std::string_view>, size_t> positions;
+  for (size_t run = 0; run < runs.size(); ++run) {
+    for (const Result& result : runs[run].results) {
+      const auto [position, is_new] =
+          positions.try_emplace({runs[run].sku, result.name}, all.size());
+      if (is_new) all.emplace_back();
+      std::vector<Point>& points = all[position->second].points;
+      const Verdict verdict = judge(baseline_for(points, points.size()), result, options).verdict;
+      points.push_back({run, &result, is_new && result.timing ? Verdict::Added : verdict});
+    }
+  }
+  for (Series& series : all) series.regression = find_regression(series.points, options);
+  std::ranges::stable_sort(all, [](const Series& a, const Series& b) {
+    return a.regression && (!b.regression || is_worse(a.regression->row, b.regression->row));
+  });
+  return all;
+}
+
+}  // namespace isobit::dashboard

@@ -1,0 +1,26 @@
+// From repetitions to a time and its noise, and from two results to a verdict.
+#pragma once
+
+#include <vector>
+
+#include "dashboard/run.h"
+#include "isobit/dashboard.h"
+
+namespace isobit::dashboard {
+
+// There must be a sample. A few disturbed ones move neither the time nor the noise.
+Timing summarize(std::vector<double> microseconds);
+Timing summarize(double median, double deviation, int64_t repetitions);
+
+Comparison::Row judge(const Result& before, const Result& after, const CompareOptions& options);
+
+// The new time as a multiple of the old one, or 1 if there aren't both.
+double ratio_of(const Comparison::Row& row);
+
+// The order in which to show rows.
+bool is_worse(const Comparison::Row& a, const Comparison::Row& b);
+
+// "slower", "bits changed"
+std::string_view name_of(Verdict verdict);
+
+}  // namespace isobit::dashboard
