@@ -1,6 +1,7 @@
 #include "language/inequalities.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <numeric>
 
@@ -24,17 +25,28 @@ void insert(System& system, Affine form) {
   constant = std::min(constant, form.constant);
 }
 
-// The unknown whose elimination makes the fewest inequalities.
-std::optional<int> cheapest_unknown(const System& system) {
-  std::map<int, std::pair<int64_t, int64_t>> bounds;
+// The inequalities that bound one unknown from one side.
+struct Side {
+  int64_t count = 0;
+  bool scaled = false;  // One has a coefficient other than 1 or -1.
+};
+
+// Eliminating an unknown that is scaled on both sides forgets that it is whole, so those go last.
+// Among the rest, the one that makes the fewest inequalities.
+std::optional<int> best_to_eliminate(const System& system) {
+  std::map<int, std::array<Side, 2>> sides;
   for (const auto& [coefficients, constant] : system) {
     for (const auto& [unknown, coefficient] : coefficients) {
-      ++(coefficient > 0 ? bounds[unknown].first : bounds[unknown].second);
+      Side& side = sides[unknown][coefficient > 0 ? 0 : 1];
+      ++side.count;
+      side.scaled |= std::abs(coefficient) != 1;
     }
   }
-  const auto best = std::ranges::min_element(
-      bounds, {}, [](const auto& entry) { return entry.second.first * entry.second.second; });
-  return best == bounds.end() ? std::nullopt : std::optional(best->first);
+  const auto best = std::ranges::min_element(sides, {}, [](const auto& entry) {
+    const auto& [lower, upper] = entry.second;
+    return std::pair(lower.scaled && upper.scaled, lower.count * upper.count);
+  });
+  return best == sides.end() ? std::nullopt : std::optional(best->first);
 }
 
 void eliminate(System& system, int unknown, int64_t& budget) {
@@ -85,7 +97,7 @@ bool is_infeasible(const std::vector<Affine>& forms, int64_t& budget) {
     const auto trivial = system.find({});
     if (trivial != system.end() && trivial->second < 0) return true;
     budget -= static_cast<int64_t>(system.size()) + 1;
-    const auto unknown = cheapest_unknown(system);
+    const auto unknown = best_to_eliminate(system);
     if (!unknown || budget < 0) return false;
     eliminate(system, *unknown, budget);
   }

@@ -5,13 +5,17 @@
 #include "language/builtins.h"
 #include "language/limits.h"
 #include "language/resolve.h"
-#include "language/top.h"
 #include "support/error.h"
 
 namespace isobit::language {
 
-Lowering::Lowering(const KernelSyntax& kernel, const Bindings& bindings, Program& program)
-    : kernel_(kernel), bindings_(bindings), program_(program), typing_(program) {
+Lowering::Lowering(const KernelSyntax& kernel, const Bindings& bindings, Program& program,
+                   Selections& selections)
+    : kernel_(kernel),
+      bindings_(bindings),
+      program_(program),
+      selections_(selections),
+      typing_(program) {
   for (const auto& [name, value] : bindings.sizes) sizes_[name] = program.integer(value);
   for (int i = 0; i < program.dyn_sizes.size(); ++i) {
     sizes_[program.dyn_sizes[i]] = program.add({Op::Size, {Type::Int}, i});
@@ -265,7 +269,9 @@ NodeId Lowering::reduction(const Expr& expr, Frame& frame) {
         {Op::Dot, {Type::Float}, variable, typing_.dot_operands(term, second, condition), 0, span});
   }
   const NodeId number = typing_.number(term);
-  if (expr.text == "top") return select_top(program_, variable, condition, number, rank, span);
+  if (expr.text == "top") {
+    return selections_.select({variable, condition, number, span}, rank, typing_.traits(rank).data);
+  }
   return reduce(expr.text, variable, condition, number, span);
 }
 

@@ -10,6 +10,7 @@
 #include "isobit/tensor.h"
 #include "language/ir.h"
 #include "language/syntax.h"
+#include "language/top.h"
 #include "language/typing.h"
 
 namespace isobit::language {
@@ -17,7 +18,8 @@ namespace isobit::language {
 class Lowering {
  public:
   // `bindings` has each type parameter and static size, and `program` its dyn sizes.
-  Lowering(const KernelSyntax& kernel, const Bindings& bindings, Program& program);
+  Lowering(const KernelSyntax& kernel, const Bindings& bindings, Program& program,
+           Selections& selections);
 
   // An Int or a Bool that each call can evaluate from its sizes.
   NodeId extent(const Expr& expr);
@@ -75,6 +77,7 @@ class Lowering {
   const KernelSyntax& kernel_;
   const Bindings& bindings_;
   Program& program_;
+  Selections& selections_;
   Typing typing_;
   std::map<std::string_view, NodeId> sizes_;
   std::map<std::string, TensorId, std::less<>> tensors_;

@@ -100,10 +100,10 @@ class Resolver {
   void check_covers_output(const StoreSyntax& store) const {
     const std::string problem =
         fmt::format("this leaves part of the output `{}` unwritten", store.target.text);
-    size_t axis = 0;
-    for (const Expr& index : store.target.operands) {
+    for (size_t axis = 0; axis < store.target.operands.size(); ++axis) {
+      const Expr& index = store.target.operands[axis];
       if (index.kind != Expr::Name || axis >= store.variables.size() ||
-          store.variables[axis++].text != index.text) {
+          store.variables[axis].text != index.text) {
         fail_at(source_, index.span, problem,
                 "index each axis by a new variable, or make the tensor an `inout`");
       }

@@ -53,7 +53,8 @@ Program specialize(const Definition& kernel, const Bindings& bindings) {
   program.source = kernel.source;
   program.dyn_sizes = kernel.signature.dyn_sizes;
 
-  Lowering lowering(syntax, statics, program);
+  Selections selections(program);
+  Lowering lowering(syntax, statics, program, selections);
   for (const ParameterSyntax& parameter : syntax.parameters) {
     lowering.add_tensor(declare_tensor(parameter, statics, lowering, program));
   }
@@ -64,6 +65,7 @@ Program specialize(const Definition& kernel, const Bindings& bindings) {
   for (const LetSyntax& let : syntax.lets) lowering.add_let(let);
   for (const StoreSyntax& store : syntax.stores) lowering.add_store(store);
   prove_bounds(program, kernel.signature);
+  selections.shorten();
   return program;
 }
 

@@ -1,65 +1,130 @@
 #include "language/top.h"
 
+#include <algorithm>
+#include <limits>
+
+#include "language/limits.h"
 #include "support/error.h"
 
 namespace isobit::language {
 namespace {
 
-// An Int that orders Floats as `<` does, with both zeros equal and NaN below all.
+// Each round is a reduction of its own in the generated code.
+constexpr int64_t kMaxRounds = 32;
+constexpr int64_t kLowWord = 0xffffffff;
+
+// An Int that orders scores as `<` does, with NaN below all. A Float's fits 32 bits.
 NodeId sort_key(Program& program, NodeId score) {
   if (program[score].type.kind == Type::Int) return score;
   constexpr int64_t kSign = int64_t{1} << 31;
   const NodeId sign = program.integer(kSign);
   const NodeId bits = program.apply(Op::Bits, {score});
-  const NodeId key = program.apply(Op::Select, {program.apply(Op::Less, {bits, sign}), bits,
-                                                program.apply(Op::Sub, {sign, bits})});
-  return program.apply(Op::Select,
-                       {program.apply(Op::Equal, {score, score}), key, program.integer(-kSign)});
+  const NodeId positive = program.apply(Op::Less, {bits, sign});
+  const NodeId key =
+      program.apply(Op::Select, {positive, bits, program.apply(Op::Sub, {sign, bits})});
+  const NodeId is_number = program.apply(Op::Equal, {score, score});
+  return program.apply(Op::Select, {is_number, key, program.integer(-kSign)});
 }
 
-// Wraps `body` in a let over its free variables, so that the planner is free to store it.
-NodeId as_let(Program& program, std::string_view name, NodeId body, Span span) {
-  Let let{.name = fmt::format("{}{}", name, program.lets.size()), .span = span};
-  Node use{.op = Op::Let, .type = program[body].type, .span = span};
-  std::unordered_map<VarId, NodeId> parameters;
-  for (const VarId variable : std::vector(program.free_variables(body))) {
-    let.parameters.push_back(program.add_variable({program.variables[variable].name}));
-    parameters[variable] = program.variable(let.parameters.back());
-    use.operands.push_back(program.variable(variable));
+// The same contest over a new variable, with `values` in place of other variables.
+Contest restate(Program& program, const Contest& contest,
+                std::unordered_map<VarId, NodeId> values = {}) {
+  const VarId candidate = program.add_variable(program.variables[contest.candidate]);
+  values[contest.candidate] = program.variable(candidate);
+  return {candidate, substitute(program, contest.condition, values),
+          substitute(program, contest.score, values), contest.span};
+}
+
+// Reduces `term` over the candidates that meet `test` too.
+NodeId reduce(Program& program, Op op, const Contest& contest, NodeId test, NodeId term) {
+  const NodeId both = program.apply(Op::Select, {contest.condition, test, program.boolean(false)});
+  return program.add({op, {Type::Int}, contest.candidate, {both, term}, 0, contest.span});
+}
+
+NodeId by_counting(Program& program, const Contest& own, NodeId place) {
+  const Contest rival = restate(program, own);
+  const NodeId own_id = program.variable(own.candidate);
+  const std::vector keys{sort_key(program, own.score), sort_key(program, rival.score)};
+  const NodeId wins_ties = program.apply(Op::Less, {program.variable(rival.candidate), own_id});
+  const NodeId beats = program.apply(
+      Op::Select, {wins_ties, program.apply(Op::LessEqual, keys), program.apply(Op::Less, keys)});
+  const NodeId ahead = reduce(program, Op::Sum, rival, beats, program.integer(1));
+  const NodeId found =
+      reduce(program, Op::MaxOf, own, program.apply(Op::Equal, {ahead, place}), own_id);
+  return program.apply(Op::Max, {found, program.integer(-1)});
+}
+
+// The key goes in an Int's high word and the candidate, reversed, in its low word. No two are then
+// equal, so each round takes the greatest that is below the last round's.
+NodeId by_rounds(Program& program, const Contest& contest, NodeId place, int64_t rounds) {
+  const NodeId low_word = program.integer(kLowWord);
+  const NodeId none = program.integer(std::numeric_limits<int64_t>::min());
+  NodeId chosen = none;
+  std::optional<NodeId> last;
+  for (int64_t i = 0; i < rounds; ++i) {
+    if (program.node_count() > kMaxOperations) {
+      refuse_past_limit(program, contest.span, kMaxOperations, "operations");
+    }
+    const Contest round = restate(program, contest);
+    const NodeId high =
+        program.apply(Op::Shl, {sort_key(program, round.score), program.integer(32)});
+    const NodeId low = program.apply(Op::Sub, {low_word, program.variable(round.candidate)});
+    const NodeId entry = program.apply(Op::Or, {high, low});
+    const NodeId remains = last ? program.apply(Op::Less, {entry, *last}) : program.boolean(true);
+    last = reduce(program, Op::MaxOf, round, remains, entry);
+    chosen = program.apply(Op::Select,
+                           {program.apply(Op::Equal, {place, program.integer(i)}), *last, chosen});
   }
-  let.body = substitute(program, body, parameters);
-  use.value = static_cast<int64_t>(program.lets.size());
-  program.lets.push_back(std::move(let));
-  return program.add(std::move(use));
+  const NodeId candidate =
+      program.apply(Op::Sub, {low_word, program.apply(Op::And, {chosen, low_word})});
+  return program.apply(Op::Select,
+                       {program.apply(Op::Equal, {chosen, none}), program.integer(-1), candidate});
 }
 
 }  // namespace
 
-NodeId select_top(Program& program, VarId candidate, NodeId condition, NodeId score, NodeId rank,
-                  Span span) {
-  const auto choose = [&](NodeId test, NodeId then, NodeId otherwise) {
-    return program.apply(Op::Select, {test, then, otherwise}, span);
-  };
-  const auto reduce = [&](Op op, VarId variable, NodeId test, NodeId term) {
-    return program.add({.op = op, .value = variable, .operands = {test, term}, .span = span});
-  };
+NodeId Selections::select(const Contest& contest, NodeId place, bool place_is_loaded) {
+  // A let's indices are never loaded.
+  if (place_is_loaded) return by_counting(program_, contest, place);
 
-  const VarId rival = program.add_variable(program.variables[candidate]);
-  const NodeId own_id = program.variable(candidate);
-  const NodeId rival_id = program.variable(rival);
-  const NodeId key = as_let(program, "top_key", sort_key(program, score), span);
-  const NodeId rival_key = substitute(program, key, {{candidate, rival_id}});
-  const NodeId beats = choose(program.apply(Op::Less, {rival_id, own_id}),
-                              program.apply(Op::LessEqual, {key, rival_key}),
-                              program.apply(Op::Less, {key, rival_key}));
-  const NodeId competes = substitute(program, condition, {{candidate, rival_id}});
-  const NodeId count =
-      reduce(Op::Sum, rival, competes, choose(beats, program.integer(1), program.integer(0)));
+  std::vector<VarId> outer;
+  std::ranges::set_union(program_.free_variables(contest.condition),
+                         program_.free_variables(contest.score), std::back_inserter(outer));
+  std::erase(outer, contest.candidate);
 
-  const NodeId ranked = program.apply(Op::Equal, {as_let(program, "top_rank", count, span), rank});
-  const NodeId found =
-      reduce(Op::MaxOf, candidate, choose(condition, ranked, program.boolean(false)), own_id);
-  return program.apply(Op::Max, {found, program.integer(-1)}, span);
+  const size_t id = program_.lets.size();
+  Let let{.name = fmt::format("top{}", id), .span = contest.span};
+  Node use{Op::Let, {Type::Int}, static_cast<int64_t>(id), {}, 0, contest.span};
+  std::unordered_map<VarId, NodeId> parameters;
+  for (const VarId variable : outer) {
+    let.parameters.push_back(program_.add_variable({program_.variables[variable].name}));
+    parameters[variable] = program_.variable(let.parameters.back());
+    use.operands.push_back(program_.variable(variable));
+  }
+  let.parameters.push_back(program_.add_variable({"place"}));
+  use.operands.push_back(place);
+
+  selections_.push_back({id, restate(program_, contest, std::move(parameters))});
+  let.body =
+      by_counting(program_, selections_.back().contest, program_.variable(let.parameters.back()));
+  program_.lets.push_back(std::move(let));
+  return program_.add(std::move(use));
+}
+
+void Selections::shorten() {
+  const auto is_at_most = [&](VarId variable, int64_t limit) {
+    const auto extent = program_.variables[variable].extent;
+    return extent && program_.constant(*extent).value_or(limit + 1) <= limit;
+  };
+  for (const auto& [id, contest] : selections_) {
+    Let& let = program_.lets[id];
+    const VarId place = let.parameters.back();
+    const bool packs =
+        program_[contest.score].type.kind == Type::Float && is_at_most(contest.candidate, kLowWord);
+    if (!packs || !is_at_most(place, kMaxRounds)) continue;
+    const int64_t rounds = *program_.constant(*program_.variables[place].extent);
+    let.body = by_rounds(program_, contest, program_.variable(place), rounds);
+  }
 }
 
 }  // namespace isobit::language

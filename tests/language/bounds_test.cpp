@@ -48,6 +48,9 @@ TEST(Bounds, AreProved) {
            "sum(k < L + 1: if k == L then x[i] else cache[k])",
            "sum(k < N where k <= i: x[i - k])",
            "fold(b: blocks[b] * sum(k < 128 where b*128 + k < N: x[b*128 + k]))",
+           "sum(k < 128 where i / 128 * 128 + k < N: x[i / 128 * 128 + k])",
+           "sum(k < 32: fixed[d / 32 * 32 + k] + heads[(d / 32 * 32 + k) / 8])",
+           "blocks[i / 2 / 64] + fixed[d % 32 + d / 32 * 32] + fixed[d % 8 * 12 + d / 8]",
            "dot(k < 128 where k < L: cache[k], cache[k])",
            "cache[row[i]] + cache[row[i] + d] + cache[i64(x[i])]",
        }) {

@@ -123,8 +123,12 @@ TEST(Stores, MayUpdatePartOfAnInout) {
 TEST(Top, IsAStableSortWithNanLast) {
   constexpr int kCount = 12;
   const Program program = program_from(R"(
-    kernel k(x: f32[12], on: u8[12]) -> (y: i32[13], by_integer: i32[]) {
-      y[j] = i32(top(j, e where on[e] != 0: x[e]))
+    kernel k(x: f32[12], on: u8[12]) -> (few: i32[13], many: i32[40], loaded: i32[],
+                                        by_integer: i32[]) {
+      let best[j] = top(j, e where on[e] != 0: x[e])
+      few[j] = i32(best[j])
+      many[j] = i32(top(j, e where on[e] != 0: x[e]))
+      loaded = i32(best[on[0]])
       by_integer = i32(top(0, e: on[e]))
     })");
   const std::vector<double> pool{NAN, -NAN, kInf, -kInf, 0.0, -0.0, 1, -1, 2, -2, 1e-45, -1e-45};
@@ -140,14 +144,24 @@ TEST(Top, IsAStableSortWithNanLast) {
     std::ranges::stable_sort(order, [&](int a, int b) {
       return x[a] > x[b] || (std::isnan(x[b]) && !std::isnan(x[a]));
     });
-    order.resize(kCount + 1, -1);
+    order.resize(40, -1);
 
     HostTensors tensors(program, {});
     tensors.set("x", x).set("on", on).interpret();
-    ASSERT_EQ(tensors.values("y"), std::vector<double>(order.begin(), order.end()));
+    ASSERT_EQ(tensors.values("few"), std::vector<double>(order.begin(), order.begin() + 13));
+    ASSERT_EQ(tensors.values("many"), std::vector<double>(order.begin(), order.end()));
+    ASSERT_THAT(tensors.values("loaded"), ElementsAre(order[static_cast<int>(on[0])]));
     ASSERT_THAT(tensors.values("by_integer"),
                 ElementsAre(std::ranges::max_element(on) - on.begin()));
   }
+}
+
+TEST(Top, TakesOnePassForEachOfAFewPlaces) {
+  const std::string text =
+      to_string(program_from("kernel k(x: f32[150000]) -> (y: i64[]) { y = top(1, e: x[e]) }"));
+  EXPECT_THAT(text, HasSubstr("max_of($2"));
+  EXPECT_THAT(text, Not(HasSubstr("max_of($3")));
+  EXPECT_THAT(text, Not(HasSubstr("sum(")));
 }
 
 TEST(Ir, FoldsIntegersAndSharesEqualNodes) {
