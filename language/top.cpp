@@ -51,7 +51,7 @@ NodeId by_counting(Program& program, const Contest& own, NodeId place) {
   const NodeId ahead = reduce(program, Op::Sum, rival, beats, program.integer(1));
   const NodeId found =
       reduce(program, Op::MaxOf, own, program.apply(Op::Equal, {ahead, place}), own_id);
-  return program.apply(Op::Max, {found, program.integer(-1)});
+  return program.apply(Op::Max, {found, program.integer(-1)}, own.span);
 }
 
 // The key goes in an Int's high word and the candidate, reversed, in its low word. No two are then
@@ -78,7 +78,8 @@ NodeId by_rounds(Program& program, const Contest& contest, NodeId place, int64_t
   const NodeId candidate =
       program.apply(Op::Sub, {low_word, program.apply(Op::And, {chosen, low_word})});
   return program.apply(Op::Select,
-                       {program.apply(Op::Equal, {chosen, none}), program.integer(-1), candidate});
+                       {program.apply(Op::Equal, {chosen, none}), program.integer(-1), candidate},
+                       contest.span);
 }
 
 }  // namespace
