@@ -49,7 +49,10 @@ class Fields {
   double number(std::string_view key, std::optional<double> otherwise = std::nullopt) const {
     const json* field = find(key);
     if (!field && otherwise) return *otherwise;
-    const double value = field && field->is_number() ? field->get<double>() : -1;
+    double value = -1;
+    // --benchmark_context writes its values as text.
+    if (field)
+      value = field->is_number() ? field->get<double>() : json_integer(*field).value_or(-1);
     if (value < 0 || value > kLargestNumber) reject(key, "a number from 0 to 1e18");
     return value;
   }
@@ -181,6 +184,7 @@ class ResultBuilder {
     }
     const Fields candidates = entry.child("candidates");
     for (const auto& candidate : candidates.items()) {
+      if (candidate.value().is_null()) continue;
       result_.candidates[candidate.key()] = candidates.number(candidate.key());
     }
   }

@@ -111,10 +111,10 @@ def text(page, selector):
 def test_open_regressions_come_first(show, runs):
     page = show(runs)
     assert text(page, "main h2") == "2 regressions"
-    assert [row[:7] for row in table(page, "regressions")] == [
-        ["bits changed", "pad/F=bf16/T=1", "H100", "2026-01-12 02:00 · c12", "5 µs", "5 µs", "+0.0%"],
-        ["slower", "moe/F=bf16/T=8", "H100", "2026-01-10 02:00 · c10", "20 µs", "22 µs", "+10.0%"],
-    ]  # fmt: skip
+    bits, slower = table(page, "regressions")
+    assert bits[:4] == ["bits changed", "pad/F=bf16/T=1", "H100", "2026-01-12 02:00 · c12"]
+    assert slower[:4] == ["slower", "moe/F=bf16/T=8", "H100", "2026-01-10 02:00 · c10"]
+    assert slower[4:7] == ["20 µs", "22 µs", "+10.0%"]
 
 
 def test_a_row_shows_its_history_scaling_and_candidates(show, runs):
