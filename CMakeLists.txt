@@ -38,6 +38,7 @@ isobit_layer(dashboard USES support)
 isobit_library()
 
 add_subdirectory(cli)
+include(cmake/Install.cmake)
 if(ISOBIT_PYTHON)
   add_subdirectory(python)
 endif()

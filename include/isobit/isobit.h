@@ -1,0 +1,116 @@
+/* isobit's C ABI, for C99 and for any language that can call C.
+ *
+ * No function throws or ends the process. One that can fail returns a status, leaves its results
+ * untouched on failure, and keeps a message for isobit_last_error(). All are thread-safe, except
+ * that a handle must not be in use while it is bound or freed. Later releases only add to this. */
+#ifndef ISOBIT_ISOBIT_H
+#define ISOBIT_ISOBIT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum isobit_status {
+  ISOBIT_OK = 0,
+  ISOBIT_COMPILE_ERROR = 1,     /* Wrong kernel text. */
+  ISOBIT_ARGUMENT_ERROR = 2,    /* A wrong tensor, name or file. */
+  ISOBIT_ENVIRONMENT_ERROR = 3, /* A missing or failing driver, compiler or device. */
+  ISOBIT_OUT_OF_MEMORY = 4,
+  ISOBIT_INTERNAL_ERROR = 5 /* A fault in isobit. */
+} isobit_status;
+
+enum isobit_dtype {
+  ISOBIT_F32 = 0,
+  ISOBIT_F16 = 1,
+  ISOBIT_BF16 = 2,
+  ISOBIT_I8 = 3,
+  ISOBIT_I16 = 4,
+  ISOBIT_I32 = 5,
+  ISOBIT_I64 = 6,
+  ISOBIT_U8 = 7,
+  ISOBIT_U16 = 8,
+  ISOBIT_U32 = 9,
+  ISOBIT_U64 = 10,
+  ISOBIT_BOOL = 11,
+  ISOBIT_F64 = 12,
+  ISOBIT_E4M3 = 13,
+  ISOBIT_E4M3_FNUZ = 14,
+  ISOBIT_E5M2 = 15
+};
+
+enum isobit_device_kind { ISOBIT_CPU = 0, ISOBIT_CUDA = 1, ISOBIT_HIP = 2 };
+
+#define ISOBIT_MAX_RANK 8
+
+/* A view of the caller's memory. */
+typedef struct isobit_tensor {
+  void* data;
+  int32_t dtype;       /* An isobit_dtype. */
+  int32_t device_kind; /* An isobit_device_kind. */
+  int32_t device_index;
+  int32_t rank;
+  int64_t shape[ISOBIT_MAX_RANK];
+  int64_t strides[ISOBIT_MAX_RANK]; /* In elements. They may be zero or negative. */
+} isobit_tensor;
+
+/* A kernel and all that has been compiled for it. Make one and keep it. */
+typedef struct isobit_kernel isobit_kernel;
+
+/* "0.1.0" */
+const char* isobit_version(void);
+
+/* Why this thread's last failed call failed. Valid until its next failure. */
+const char* isobit_last_error(void);
+
+/* A shipped kernel by its name, or "path.kern[:name]". */
+isobit_status isobit_kernel_load(const char* name_or_path, isobit_kernel** kernel);
+
+/* A kernel from its text. `name` picks one of several, and may be null. */
+isobit_status isobit_kernel_from_source(const char* text, const char* name, isobit_kernel** kernel);
+
+/* Launches that are queued, or captured in a graph, stay valid. Null is allowed. */
+void isobit_kernel_free(isobit_kernel* kernel);
+
+/* These fix a size or a type that no input shows, such as pad's R2. */
+isobit_status isobit_kernel_bind_size(isobit_kernel* kernel, const char* name, int64_t size);
+isobit_status isobit_kernel_bind_dtype(isobit_kernel* kernel, const char* name, int32_t dtype);
+
+/* The declaration, on one line. Valid until the kernel is bound or freed. */
+const char* isobit_kernel_signature(const isobit_kernel* kernel);
+
+/* A call's arguments are the inputs, `inout` ones included, as declared; then the outputs. */
+size_t isobit_kernel_input_count(const isobit_kernel* kernel);
+size_t isobit_kernel_output_count(const isobit_kernel* kernel);
+
+/* Describes the outputs for these inputs as compact tensors with null data. `outputs` has room for
+ * isobit_kernel_output_count(). It needs no device and compiles nothing. */
+isobit_status isobit_kernel_outputs(const isobit_kernel* kernel, const isobit_tensor* inputs,
+                                    size_t count, isobit_tensor* outputs);
+
+/* Compiles and loads all that the call needs, and tells how much workspace it takes. The outputs
+ * may be left out, and are then taken to be compact and aligned to 16 bytes. Of the data pointers
+ * only the alignment counts. `workspace_bytes` may be null. */
+isobit_status isobit_kernel_prepare(const isobit_kernel* kernel, const isobit_tensor* arguments,
+                                    size_t count, size_t* workspace_bytes);
+
+/* Enqueues the kernel on a CUstream or a hipStream_t; the host runs it at once. It compiles if need
+ * be, never waits for the device, and is safe in graph capture. The workspace is on the arguments'
+ * device and aligned to 16 bytes; calls that may run at the same time need one each. */
+isobit_status isobit_kernel_launch(const isobit_kernel* kernel, const isobit_tensor* arguments,
+                                   size_t count, void* stream, void* workspace,
+                                   size_t workspace_bytes);
+
+/* One of the process's counters: "compiles", "disk_hits", "launches" and so on. */
+isobit_status isobit_counter(const char* name, int64_t* value);
+
+/* All the counters in Prometheus' text format. Valid until this thread calls this again. */
+isobit_status isobit_prometheus_stats(const char** text);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,192 @@
+// The C ABI, over the C++ API.
+#include <algorithm>
+#include <new>
+
+#include "isobit/isobit.h"
+#include "isobit/kernel.h"
+#include "isobit/system.h"
+#include "runtime/build_id.h"
+#include "support/error.h"
+
+struct isobit_kernel {
+  isobit::Kernel kernel;
+};
+
+namespace isobit {
+namespace {
+
+static_assert(ISOBIT_MAX_RANK == kMaxRank);
+static_assert(ISOBIT_E5M2 == static_cast<int>(DType::E5M2) && ISOBIT_E5M2 + 1 == kDTypes.size());
+static_assert(ISOBIT_HIP == static_cast<int>(DeviceKind::Hip));
+static_assert(ISOBIT_INTERNAL_ERROR == static_cast<int>(ErrorKind::Internal) + 1);
+
+thread_local std::string last_error;
+
+isobit_status failure(isobit_status status, const char* message) noexcept {
+  try {
+    last_error = message;
+  } catch (const std::bad_alloc&) {
+    last_error = "out of memory";  // Short enough to need none.
+  }
+  return status;
+}
+
+template <typename Body>
+isobit_status guarded(const Body& body) noexcept {
+  try {
+    body();
+    return ISOBIT_OK;
+  } catch (const Error& error) {
+    return failure(static_cast<isobit_status>(static_cast<int>(error.kind()) + 1), error.what());
+  } catch (const std::bad_alloc&) {
+    return failure(ISOBIT_OUT_OF_MEMORY, "out of memory");
+  } catch (const std::exception& error) {
+    return failure(ISOBIT_INTERNAL_ERROR, error.what());
+  } catch (...) {
+    return failure(ISOBIT_INTERNAL_ERROR, "an unknown exception");
+  }
+}
+
+template <typename T>
+T* required(T* pointer, std::string_view name) {
+  if (!pointer) fail(ErrorKind::Argument, "`{}` is null", name);
+  return pointer;
+}
+
+const Kernel& kernel_of(const isobit_kernel* handle) { return required(handle, "kernel")->kernel; }
+
+DType to_dtype(int32_t number) {
+  if (number < 0 || number >= std::ssize(kDTypes)) {
+    fail(ErrorKind::Argument, "{} is not an isobit_dtype", number);
+  }
+  return static_cast<DType>(number);
+}
+
+TensorView to_view(const isobit_tensor& tensor) {
+  if (tensor.device_kind < ISOBIT_CPU || tensor.device_kind > ISOBIT_HIP) {
+    fail(ErrorKind::Argument, "{} is not an isobit_device_kind", tensor.device_kind);
+  }
+  return {tensor.data,
+          to_dtype(tensor.dtype),
+          {static_cast<DeviceKind>(tensor.device_kind), tensor.device_index},
+          tensor.rank,
+          std::to_array(tensor.shape),
+          std::to_array(tensor.strides)};
+}
+
+isobit_tensor to_tensor(const TensorView& view) {
+  isobit_tensor tensor{view.data, static_cast<int32_t>(view.dtype),
+                       static_cast<int32_t>(view.device.kind), view.device.index, view.rank};
+  std::ranges::copy(view.shape, tensor.shape);
+  std::ranges::copy(view.strides, tensor.strides);
+  return tensor;
+}
+
+// Valid until the thread's next call. The storage is reused, so that a launch allocates nothing.
+std::span<const TensorView> to_views(const isobit_kernel* kernel, const isobit_tensor* tensors,
+                                     size_t count) {
+  const Signature& signature = kernel_of(kernel).signature();
+  if (count > signature.parameters.size()) {
+    fail(ErrorKind::Argument, "{} got {} tensors: {}", signature.name, count, signature.text);
+  }
+  thread_local std::vector<TensorView> views;
+  views.clear();
+  for (size_t i = 0; i < count; ++i) views.push_back(to_view(required(tensors, "arguments")[i]));
+  return views;
+}
+
+void hand_over(Kernel kernel, isobit_kernel** handle) {
+  required(handle, "kernel");
+  *handle = new isobit_kernel{std::move(kernel)};
+}
+
+void bind(isobit_kernel* handle, const Bindings& bindings) {
+  const Kernel bound = kernel_of(handle).with_bindings(bindings);
+  handle->kernel = bound;
+}
+
+}  // namespace
+}  // namespace isobit
+
+using namespace isobit;
+
+const char* isobit_version() { return runtime::release(); }
+
+const char* isobit_last_error() { return last_error.c_str(); }
+
+isobit_status isobit_kernel_load(const char* name_or_path, isobit_kernel** kernel) {
+  return guarded([&] { hand_over(Kernel::load(required(name_or_path, "name_or_path")), kernel); });
+}
+
+isobit_status isobit_kernel_from_source(const char* text, const char* name,
+                                        isobit_kernel** kernel) {
+  return guarded(
+      [&] { hand_over(Kernel::from_source(required(text, "text"), name ? name : ""), kernel); });
+}
+
+void isobit_kernel_free(isobit_kernel* kernel) { delete kernel; }
+
+isobit_status isobit_kernel_bind_size(isobit_kernel* kernel, const char* name, int64_t size) {
+  return guarded([&] { bind(kernel, {.sizes = {{required(name, "name"), size}}}); });
+}
+
+isobit_status isobit_kernel_bind_dtype(isobit_kernel* kernel, const char* name, int32_t dtype) {
+  return guarded([&] { bind(kernel, {.dtypes = {{required(name, "name"), to_dtype(dtype)}}}); });
+}
+
+const char* isobit_kernel_signature(const isobit_kernel* kernel) {
+  return kernel ? kernel->kernel.signature().text.c_str() : "";
+}
+
+size_t isobit_kernel_input_count(const isobit_kernel* kernel) {
+  if (!kernel) return 0;
+  return kernel->kernel.signature().parameters.size() - isobit_kernel_output_count(kernel);
+}
+
+size_t isobit_kernel_output_count(const isobit_kernel* kernel) {
+  if (!kernel) return 0;
+  return std::ranges::count(kernel->kernel.signature().parameters, Role::Output, &Parameter::role);
+}
+
+isobit_status isobit_kernel_outputs(const isobit_kernel* kernel, const isobit_tensor* inputs,
+                                    size_t count, isobit_tensor* outputs) {
+  return guarded([&] {
+    const auto views = kernel_of(kernel).outputs(to_views(kernel, inputs, count));
+    if (!views.empty()) std::ranges::transform(views, required(outputs, "outputs"), to_tensor);
+  });
+}
+
+isobit_status isobit_kernel_prepare(const isobit_kernel* kernel, const isobit_tensor* arguments,
+                                    size_t count, size_t* workspace_bytes) {
+  return guarded([&] {
+    const size_t bytes = kernel_of(kernel).workspace_bytes(to_views(kernel, arguments, count));
+    if (workspace_bytes) *workspace_bytes = bytes;
+  });
+}
+
+isobit_status isobit_kernel_launch(const isobit_kernel* kernel, const isobit_tensor* arguments,
+                                   size_t count, void* stream, void* workspace,
+                                   size_t workspace_bytes) {
+  return guarded([&] {
+    kernel_of(kernel).launch(to_views(kernel, arguments, count), stream,
+                             Workspace{workspace, workspace_bytes});
+  });
+}
+
+isobit_status isobit_counter(const char* name, int64_t* value) {
+  return guarded([&] {
+    const std::vector<Counter> counters = stats();
+    const auto found =
+        std::ranges::find(counters, std::string_view(required(name, "name")), &Counter::name);
+    if (found == counters.end()) fail(ErrorKind::Argument, "there is no counter '{}'", name);
+    *required(value, "value") = found->value;
+  });
+}
+
+isobit_status isobit_prometheus_stats(const char** text) {
+  return guarded([&] {
+    thread_local std::string kept;
+    kept = prometheus_stats();
+    *required(text, "text") = kept.c_str();
+  });
+}

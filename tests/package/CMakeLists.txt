@@ -1,0 +1,14 @@
+# The C ABI from a C program, and the installed package from the example that uses it.
+
+add_executable(c_abi_test c_abi.c)
+target_link_libraries(c_abi_test PRIVATE isobit)
+set_target_properties(c_abi_test PROPERTIES
+  C_STANDARD 99 C_EXTENSIONS OFF RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
+add_test(NAME c_abi COMMAND c_abi_test)
+
+add_test(NAME package COMMAND "${CMAKE_COMMAND}"
+  "-DSOURCE=${PROJECT_SOURCE_DIR}" "-DBUILD=${PROJECT_BINARY_DIR}"
+  "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DGENERATOR=${CMAKE_GENERATOR}"
+  -P "${CMAKE_CURRENT_SOURCE_DIR}/install_and_use.cmake")
+set_tests_properties(c_abi package PROPERTIES
+  ENVIRONMENT "ISOBIT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache")

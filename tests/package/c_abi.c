@@ -1,0 +1,103 @@
+/* A C99 program that uses the whole C ABI. Every later release must pass it unchanged. */
+#include <isobit/isobit.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void expect(int holds, const char* text, int line) {
+  if (holds) return;
+  fprintf(stderr, "c_abi.c:%d: %s is false; the last error is: %s\n", line, text,
+          isobit_last_error());
+  exit(1);
+}
+
+#define EXPECT(condition) expect(condition, #condition, __LINE__)
+#define EXPECT_ERROR(call, status, words) \
+  EXPECT((call) == (status) && strstr(isobit_last_error(), words) != NULL)
+
+static isobit_tensor matrix(float* data, int64_t rows, int64_t columns) {
+  isobit_tensor tensor = {data, ISOBIT_F32, ISOBIT_CPU, 0, 2, {rows, columns}, {columns, 1}};
+  return tensor;
+}
+
+static void pads_a_matrix(void) {
+  float x[4] = {1, 2, 3, 4};
+  float y[9];
+  const float expected[9] = {1, 2, 0, 3, 4, 0, 0, 0, 0};
+  isobit_kernel* pad = NULL;
+  isobit_tensor arguments[2];
+  arguments[0] = matrix(x, 2, 2);
+
+  EXPECT(isobit_kernel_load("pad", &pad) == ISOBIT_OK);
+  EXPECT(isobit_kernel_input_count(pad) == 1 && isobit_kernel_output_count(pad) == 1);
+  EXPECT(strstr(isobit_kernel_signature(pad), "R2") != NULL);
+  EXPECT_ERROR(isobit_kernel_outputs(pad, arguments, 1, &arguments[1]), ISOBIT_ARGUMENT_ERROR, "2");
+  EXPECT_ERROR(isobit_kernel_bind_size(pad, "Q", 3), ISOBIT_ARGUMENT_ERROR, "'Q'");
+  EXPECT(isobit_kernel_bind_size(pad, "R2", 3) == ISOBIT_OK);
+  EXPECT(isobit_kernel_bind_size(pad, "C2", 3) == ISOBIT_OK);
+  EXPECT(isobit_kernel_bind_dtype(pad, "F", ISOBIT_F32) == ISOBIT_OK);
+  EXPECT(isobit_kernel_outputs(pad, arguments, 1, &arguments[1]) == ISOBIT_OK);
+  EXPECT(arguments[1].rank == 2 && arguments[1].shape[0] == 3 && arguments[1].strides[0] == 3);
+  arguments[1].data = y;
+  EXPECT(isobit_kernel_launch(pad, arguments, 2, NULL, NULL, 0) == ISOBIT_OK);
+  for (int i = 0; i < 9; ++i) EXPECT(y[i] == expected[i]);
+  isobit_kernel_free(pad);
+}
+
+static void multiplies_through_a_workspace(void) {
+  const char* text =
+      "kernel twice(x: f32[dyn T, K], w: f32[K, K]) -> (y: f32[T, K]) {\n"
+      "  let once[t, n] = dot(k: x[t, k], w[n, k])\n"
+      "  y[t, n] = f32(sum(k: once[t, k] * w[n, k]))\n"
+      "}";
+  float x[2] = {1, 2};
+  float w[4] = {1, 2, 3, 4};
+  float y[2];
+  size_t bytes = 0;
+  isobit_kernel* twice = NULL;
+  isobit_tensor arguments[3];
+  arguments[0] = matrix(x, 1, 2);
+  arguments[1] = matrix(w, 2, 2);
+  arguments[2] = matrix(y, 1, 2);
+
+  EXPECT(isobit_kernel_from_source(text, NULL, &twice) == ISOBIT_OK);
+  EXPECT(isobit_kernel_prepare(twice, arguments, 3, &bytes) == ISOBIT_OK);
+  void* workspace = malloc(bytes);
+  EXPECT(isobit_kernel_launch(twice, arguments, 3, NULL, workspace, bytes) == ISOBIT_OK);
+  EXPECT(y[0] == 27 && y[1] == 59);
+
+  arguments[0].dtype = 99;
+  EXPECT_ERROR(isobit_kernel_prepare(twice, arguments, 3, NULL), ISOBIT_ARGUMENT_ERROR, "99");
+  arguments[0] = matrix(x, 1, 2);
+  arguments[0].rank = 1000;
+  EXPECT_ERROR(isobit_kernel_prepare(twice, arguments, 3, NULL), ISOBIT_ARGUMENT_ERROR, "1000");
+  EXPECT_ERROR(isobit_kernel_prepare(twice, NULL, 3, NULL), ISOBIT_ARGUMENT_ERROR, "null");
+  free(workspace);
+  isobit_kernel_free(twice);
+}
+
+static void reports_errors_and_counts(void) {
+  isobit_kernel* kernel = NULL;
+  int64_t calls = 0;
+  const char* text = NULL;
+  EXPECT_ERROR(isobit_kernel_from_source("kernel (", NULL, &kernel), ISOBIT_COMPILE_ERROR, "^");
+  EXPECT_ERROR(isobit_kernel_load("nothing", &kernel), ISOBIT_ARGUMENT_ERROR, "silu_and_mul");
+  EXPECT_ERROR(isobit_kernel_load(NULL, &kernel), ISOBIT_ARGUMENT_ERROR, "null");
+  EXPECT_ERROR(isobit_kernel_launch(NULL, NULL, 0, NULL, NULL, 0), ISOBIT_ARGUMENT_ERROR, "null");
+  EXPECT(kernel == NULL);
+  isobit_kernel_free(NULL);
+
+  EXPECT(isobit_counter("calls", &calls) == ISOBIT_OK && calls == 2);
+  EXPECT_ERROR(isobit_counter("cals", &calls), ISOBIT_ARGUMENT_ERROR, "cals");
+  EXPECT(isobit_prometheus_stats(&text) == ISOBIT_OK);
+  EXPECT(strstr(text, "\nisobit_calls_total 2\n") != NULL);
+  EXPECT(strchr(isobit_version(), '.') != NULL);
+}
+
+int main(void) {
+  pads_a_matrix();
+  multiplies_through_a_workspace();
+  reports_errors_and_counts();
+  puts("The C ABI works.");
+  return 0;
+}
