@@ -64,6 +64,9 @@ class Table {
 // The user's table for a SKU is tables/SKU.jsonl in the cache folder.
 std::string user_table_path(std::string_view sku);
 
+// The SKUs that have such a file.
+std::vector<std::string> user_table_skus();
+
 // What that file holds now. A damaged line, or a file that can't be used, costs only a warning.
 std::shared_ptr<const Table> user_table(std::string_view sku);
 

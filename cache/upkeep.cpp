@@ -70,6 +70,12 @@ Verdict verify(const File& file, CacheEntry::Kind kind) {
 
 }  // namespace
 
+std::vector<std::string> user_table_skus() {
+  std::vector<std::string> skus;
+  for (const File& file : list_part(kTables, kTableSuffix)) skus.push_back(file.path.stem());
+  return skus;
+}
+
 std::vector<CacheEntry> evict(const std::string& folder, int64_t keep_bytes) {
   for (const std::string_view suffix : {".tmp", ".lock"}) {
     for (const File& file : list_files(folder, suffix)) {

@@ -19,6 +19,18 @@ bool names_workload(const std::string& subject) {
   return stat(subject.c_str(), &file) == 0;
 }
 
+// What was read and assumed goes to standard error if standard output is for JSON.
+Workload model_workload(const Arguments& arguments) {
+  const ModelPlan plan =
+      plan_model(arguments.text("--model"), {.tensor_parallel = arguments.count("--tp").value_or(1),
+                                             .expert_parallel = arguments.count("--ep").value_or(1),
+                                             .settings = arguments.list("--set")});
+  std::FILE* out = arguments.has("--json") ? stderr : stdout;
+  fmt::print(out, "{}\n", plan.summary);
+  for (const std::string& note : plan.notes) fmt::print(out, "Note: {}\n", note);
+  return plan.workload;
+}
+
 Workload shard_of(const Workload& workload, const std::string& text) {
   const auto parts = split(text, '/');
   const auto index = parse_integer(parts[0]);
@@ -85,6 +97,17 @@ Workload named_workload(const Arguments& arguments, DeviceKind device) {
     workload.push_back({kernel, bindings});
   }
   return workload;
+}
+
+Workload named_or_model_workload(const Arguments& arguments, DeviceKind device) {
+  const bool has_model = arguments.has("--model");
+  if (has_model == arguments.has("KERNEL")) {
+    fail(ErrorKind::Argument, "give one of a kernel, a workload file and --model");
+  }
+  if (!has_model && (arguments.has("--tp") || arguments.has("--ep"))) {
+    fail(ErrorKind::Argument, "--tp and --ep divide a model, so they need --model");
+  }
+  return has_model ? model_workload(arguments) : named_workload(arguments, device);
 }
 
 Workload select_cases(const Arguments& arguments, Workload workload) {

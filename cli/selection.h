@@ -19,6 +19,9 @@ std::vector<DeviceId> chosen_devices(const Arguments& arguments, bool all_alike)
 // The cases of KERNEL|WORKLOAD under --set.
 Workload named_workload(const Arguments& arguments, DeviceKind device);
 
+// The same, or else the cases of --model under --tp and --ep.
+Workload named_or_model_workload(const Arguments& arguments, DeviceKind device);
+
 // Those of the cases that --filter and --shard keep, under --routing.
 Workload select_cases(const Arguments& arguments, Workload workload);
 

@@ -8,18 +8,6 @@
 namespace isobit::cli {
 namespace {
 
-// What was read and assumed goes to standard error if standard output is for JSON.
-Workload model_workload(const Arguments& arguments) {
-  const ModelPlan plan =
-      plan_model(arguments.text("--model"), {.tensor_parallel = arguments.count("--tp").value_or(1),
-                                             .expert_parallel = arguments.count("--ep").value_or(1),
-                                             .settings = arguments.list("--set")});
-  std::FILE* out = arguments.has("--json") ? stderr : stdout;
-  fmt::print(out, "{}\n", plan.summary);
-  for (const std::string& note : plan.notes) fmt::print(out, "Note: {}\n", note);
-  return plan.workload;
-}
-
 void print_plan(const Workload& workload, bool as_json) {
   validate(workload);
   if (as_json) return fmt::print("{}", workload_json(workload));
@@ -28,21 +16,13 @@ void print_plan(const Workload& workload, bool as_json) {
 }
 
 ExitStatus run(const Arguments& arguments) {
-  const bool has_model = arguments.has("--model");
-  if (has_model == arguments.has("KERNEL")) {
-    fail(ErrorKind::Argument, "tune takes one of a kernel, a workload file and --model");
-  }
-  if (!has_model && (arguments.has("--tp") || arguments.has("--ep"))) {
-    fail(ErrorKind::Argument, "--tp and --ep divide a model, so they need --model");
-  }
   const SweepOptions options{
       .task = Task::Tune,
       .each = {.exhaustive = arguments.has("--exhaustive"), .retune = arguments.has("--retune")},
       .devices = chosen_devices(arguments, /*all_alike=*/true),
       .budget_seconds = arguments.seconds("--budget")};
   const Workload workload =
-      select_cases(arguments, has_model ? model_workload(arguments)
-                                        : named_workload(arguments, options.devices.front().kind));
+      select_cases(arguments, named_or_model_workload(arguments, options.devices.front().kind));
   if (arguments.has("--dry-run")) {
     print_plan(workload, arguments.has("--json"));
     return kFine;

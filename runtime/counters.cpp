@@ -18,8 +18,8 @@ constexpr auto kCounters = std::to_array<Counter>({
     {"compile_microseconds", "Time spent compiling, summed over threads."},
     {"disk_hits", "Binaries found in the disk cache."},
     {"bundle_hits", "Binaries found in the bundle."},
-    {"table_hits", "Buckets of sizes whose schedule came from a table."},
-    {"table_misses", "Buckets of sizes that got the default schedule."},
+    {"table_hits", "Buckets of sizes that a tuning table covers."},
+    {"table_misses", "Buckets of sizes that no tuning table covers."},
 });
 
 struct alignas(64) Shard {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include "runtime/call_log.h"
 #include "runtime/counters.h"
-#include "runtime/miss_log.h"
 #include "runtime/overlap.h"
 #include "support/error.h"
 #include "support/log.h"
@@ -123,9 +123,10 @@ Selection KernelState::make_selection(Variant& variant, const Binding& binding,
   const std::string call =
       fmt::format("{} with {}", definition_.signature.name, to_string(binding.bindings));
   log(LogLevel::Info, "{} on {}: {} ({}{})", call, to_string(binding.device), schedule,
-      choice.origin, choice.exact || choice.origin == "default" ? "" : ", for a nearby size");
-  if (!forced_) count(choice.origin == "default" ? Count::TableMisses : Count::TableHits);
-  if (!choice.exact) log_miss(definition_, binding);
+      choice.origin, choice.exact || choice.origin == "default" ? "" : ", not tuned at this size");
+  if (!forced_) count(choice.exact ? Count::TableHits : Count::TableMisses);
+  log_call("ISOBIT_CALL_LOG", definition_, binding);
+  if (!choice.exact) log_call("ISOBIT_MISS_LOG", definition_, binding);
   try {
     const Pipeline& pipeline = variant.pipelines.get(schedule, [&] {
       return Pipeline(device, variant.specialization.problem, choice.schedule);

@@ -100,8 +100,11 @@ ScheduleChoice choose_schedule(const Specialization& specialization, std::span<c
   const auto user = cache::user_table(key.sku);
   const std::vector<Source> sources = sources_for(key, problem.target, *user);
   for (const Source& source : sources) {
-    if (auto schedule = legal_schedule(problem, source.table->find(source.key))) {
-      return {std::move(*schedule), source.origin, true};
+    const cache::TableEntry* entry = source.table->find(source.key);
+    if (auto schedule = legal_schedule(problem, entry)) {
+      // A bundle also records the schedules of buckets that nobody has tuned.
+      const bool exact = source.origin != "bundle" || entry->microseconds > 0;
+      return {std::move(*schedule), source.origin, exact, entry->microseconds};
     }
   }
   for (const Source& source : sources) {

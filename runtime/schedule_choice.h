@@ -19,7 +19,8 @@ cache::TableEntry table_entry(const Specialization& specialization, std::span<co
 struct ScheduleChoice {
   codegen::Schedule schedule;
   std::string_view origin;  // "tuned", "bundle", "shipped" or "default"
-  bool exact = false;       // A table has this very bucket.
+  bool exact = false;       // It was tuned for this very bucket.
+  double microseconds = 0;  // What it took then.
 };
 
 // The entry for this bucket in the user's table, the bundle's or the shipped one; else the entry of

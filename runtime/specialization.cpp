@@ -10,6 +10,8 @@
 namespace isobit::runtime {
 namespace {
 
+using codegen::Layout;
+
 constexpr int64_t kOrdinaryStrideBytes = int64_t{1} << 39;
 
 std::string fingerprint_of(const language::Definition& kernel, Bindings bindings,
@@ -26,6 +28,21 @@ std::string fingerprint_of(const language::Definition& kernel, Bindings bindings
   return is_narrow ? hash(language::specialize(kernel, bindings)) : hash(program);
 }
 
+Specialization make_specialization(const language::Definition& kernel, const Bindings& bindings,
+                                   const Target& target, std::span<const TensorView> views,
+                                   Layout (*assume)(Layout actual, Layout compact)) {
+  Specialization result{without_dyn_sizes(bindings, kernel.signature)};
+  result.program = language::specialize(kernel, result.bindings);
+  std::vector<Layout> layouts;
+  for (int i = 0; i < std::ssize(result.program.tensors); ++i) {
+    const Layout compact = codegen::compact_layout(result.program, i);
+    layouts.push_back(i < std::ssize(views) ? assume(layout_of(views[i]), compact) : compact);
+  }
+  result.problem = codegen::make_problem(result.program, std::move(layouts), target);
+  result.fingerprint = fingerprint_of(kernel, result.bindings, result.program);
+  return result;
+}
+
 }  // namespace
 
 const language::Definition& definition_of(const Kernel& kernel) {
@@ -38,8 +55,8 @@ int64_t effective_stride(const TensorView& view, int axis) {
   return std::abs(effective_stride(view, axis + 1)) * std::max<int64_t>(view.shape[axis + 1], 1);
 }
 
-codegen::Layout layout_of(const TensorView& view) {
-  codegen::Layout layout;
+Layout layout_of(const TensorView& view) {
+  Layout layout;
   uint64_t low_bits = reinterpret_cast<uintptr_t>(view.data) | 16;
   for (int axis = 0; axis < view.rank; ++axis) {
     const int64_t stride = effective_stride(view, axis);
@@ -54,26 +71,23 @@ codegen::Layout layout_of(const TensorView& view) {
   return layout;
 }
 
-bool is_as_good(codegen::Layout layout, codegen::Layout other) {
+bool is_as_good(Layout layout, Layout other) {
   return layout.unit_stride >= other.unit_stride && layout.alignment >= other.alignment &&
          layout.ordinary >= other.ordinary;
 }
 
 Specialization specialize(const language::Definition& kernel, const Bindings& bindings,
                           const Target& target, std::span<const TensorView> views) {
-  Specialization result{without_dyn_sizes(bindings, kernel.signature)};
-  result.program = language::specialize(kernel, result.bindings);
-  // A bundle has code for compact tensors, which also serves any that are better aligned.
-  const bool is_bundled = cache::active_bundle() != nullptr;
-  std::vector<codegen::Layout> layouts;
-  for (int i = 0; i < std::ssize(result.program.tensors); ++i) {
-    const codegen::Layout compact = codegen::compact_layout(result.program, i);
-    const codegen::Layout actual = i < std::ssize(views) ? layout_of(views[i]) : compact;
-    layouts.push_back(is_bundled && is_as_good(actual, compact) ? compact : actual);
-  }
-  result.problem = codegen::make_problem(result.program, std::move(layouts), target);
-  result.fingerprint = fingerprint_of(kernel, result.bindings, result.program);
-  return result;
+  if (cache::active_bundle()) return specialize_for_bundle(kernel, bindings, target, views);
+  return make_specialization(kernel, bindings, target, views,
+                             [](Layout actual, Layout /*compact*/) { return actual; });
+}
+
+Specialization specialize_for_bundle(const language::Definition& kernel, const Bindings& bindings,
+                                     const Target& target, std::span<const TensorView> views) {
+  return make_specialization(kernel, bindings, target, views, [](Layout actual, Layout compact) {
+    return is_as_good(actual, compact) ? compact : actual;
+  });
 }
 
 Bindings without_dyn_sizes(Bindings bindings, const Signature& signature) {

@@ -37,6 +37,11 @@ bool is_as_good(codegen::Layout layout, codegen::Layout other);
 Specialization specialize(const language::Definition& kernel, const Bindings& bindings,
                           const Target& target, std::span<const TensorView> views = {});
 
+// The same, but a view that is laid out at least as well as a compact one counts as compact, so
+// that one binary serves them all. specialize() does this while a bundle is in use.
+Specialization specialize_for_bundle(const language::Definition& kernel, const Bindings& bindings,
+                                     const Target& target, std::span<const TensorView> views);
+
 Bindings without_dyn_sizes(Bindings bindings, const Signature& signature);
 
 // A compact view of one of a program's tensors, with no data.

@@ -1,4 +1,4 @@
-#include "runtime/miss_log.h"
+#include "runtime/call_log.h"
 
 #include <nlohmann/json.hpp>
 
@@ -36,15 +36,15 @@ Json entry_of(const language::Definition& kernel, const Binding& binding) {
 
 }  // namespace
 
-void log_miss(const language::Definition& kernel, const Binding& binding) {
-  const auto path = text_variable("ISOBIT_MISS_LOG");
+void log_call(const char* variable, const language::Definition& kernel, const Binding& binding) {
+  const auto path = text_variable(variable);
   if (!path) return;
   const std::string line =
       entry_of(kernel, binding).dump(-1, ' ', false, Json::error_handler_t::replace);
   try {
     append_to_file(*path, "{\"version\":1}\n", line + "\n");
   } catch (const Error& error) {
-    warn_once(*path, fmt::format("ISOBIT_MISS_LOG: {}", error.what()));
+    warn_once(*path, fmt::format("{}: {}", variable, error.what()));
   }
 }
 

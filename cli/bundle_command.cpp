@@ -1,0 +1,55 @@
+// isobit bundle: packs a workload's schedules and binaries into one file, with no GPU.
+
+#include <algorithm>
+
+#include "isobit/bundle.h"
+#include "listing.h"
+#include "selection.h"
+#include "support/error.h"
+#include "support/text.h"
+#include "sweeping.h"
+
+namespace isobit::cli {
+namespace {
+
+std::vector<std::string> chosen_targets(const Arguments& arguments) {
+  std::vector<std::string> targets;
+  for (const std::string& list : arguments.list("--target")) {
+    for (const std::string_view target : split(list, ',')) targets.push_back(lowercase(target));
+  }
+  if (targets.empty()) targets.push_back(devices().front().target);
+  return targets;
+}
+
+ExitStatus run(const Arguments& arguments) {
+  check_output_path(arguments);
+  const std::vector<std::string> targets = chosen_targets(arguments);
+  const auto is_host = [](const std::string& target) { return target.starts_with("host"); };
+  // A workload file may give smaller sizes for the host.
+  const DeviceKind sizes_for =
+      std::ranges::all_of(targets, is_host) ? DeviceKind::Cpu : DeviceKind::Cuda;
+  const std::string path = arguments.text("--out");
+  const BundleSummary made =
+      write_bundle(path, named_or_model_workload(arguments, sizes_for), targets);
+  print({{"bundles",
+          {"path", "buckets", "tuned", "binaries", "bytes"},
+          {{path, made.buckets, made.tuned_buckets, made.binaries, made.bytes}}}},
+        arguments.has("--json"));
+  return kFine;
+}
+
+const Registration kBundle(
+    {"bundle",
+     "Pack schedules and binaries into one file, for ISOBIT_BUNDLE; it needs no GPU",
+     {{"KERNEL", "", "A shipped kernel, path.kern[:name], or a workload file"},
+      {"--set", "NAME=VALUE", "A size or a dtype; a dyn size covers all up to it", Option::Any},
+      {"--model", "PATH", "Pack what this config.json, or model folder, needs"},
+      {"--tp", "N", "The model's tensor-parallel size"},
+      {"--ep", "N", "The model's expert-parallel size"},
+      {"--target", "NAME", "sm_90a, gfx942, host, ... (the best device's)", Option::Any},
+      {"--out", "FILE", "The bundle to write", Option::Required},
+      json_option()},
+     run});
+
+}  // namespace
+}  // namespace isobit::cli
