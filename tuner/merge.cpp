@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <utility>
+#include <set>
 
 #include "cache/table.h"
 #include "isobit/tuning.h"
@@ -29,15 +29,32 @@ std::vector<std::string> table_files(const fs::path& path) {
   return files;
 }
 
-void store_where_faster(const cache::Table& table) {
-  cache::Table merged = table;
-  std::string sku;
-  for (const auto& [key, entry] : table.entries()) {
-    if (std::exchange(sku, key.sku) != key.sku) merged.merge(*cache::user_table(sku));
+// The cache only warns when it can't store something, but here storing is the whole job.
+bool is_on_disk(const cache::TableKey& key) {
+  try {
+    return cache::Table::read(cache::user_table_path(key.sku)).find(key) != nullptr;
+  } catch (const Error&) {
+    return false;
   }
-  std::vector<cache::TableEntry> entries;
-  for (const auto& [key, entry] : table.entries()) entries.push_back(*merged.find(key));
-  cache::store_in_user_table(entries);
+}
+
+void store_where_faster(const cache::Table& table) {
+  std::set<std::string> skus;
+  for (const auto& [key, entry] : table.entries()) skus.insert(key.sku);
+  for (const std::string& sku : skus) {
+    cache::Table merged = *cache::user_table(sku);
+    merged.merge(table);
+    std::vector<cache::TableEntry> entries;
+    for (const auto& [key, entry] : table.entries()) {
+      if (key.sku == sku) entries.push_back(*merged.find(key));
+    }
+    cache::store_in_user_table(entries);
+    if (!is_on_disk(entries.back().key)) {
+      fail(ErrorKind::Environment,
+           "{} can't be written; set ISOBIT_CACHE_DIR, or merge into a file",
+           cache::user_table_path(sku));
+    }
+  }
 }
 
 }  // namespace

@@ -1,0 +1,242 @@
+// Workload files and models' configs.
+
+#include <gmock/gmock.h>
+
+#include "isobit/moe.h"
+#include "isobit/tuning.h"
+#include "support/files.h"
+#include "tests/common/scratch.h"
+
+namespace isobit::testing {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+std::vector<std::string> names_of(const Workload& workload) {
+  std::vector<std::string> names;
+  std::ranges::transform(workload, std::back_inserter(names),
+                         [](const Case& item) { return name_of(item); });
+  return names;
+}
+
+std::string refusal(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return error.kind() == ErrorKind::Argument ? error.what() : "an error of another kind";
+  }
+  return "no error";
+}
+
+// The same ASCII text with a byte-order mark, with CRLF, and as UTF-16.
+std::vector<std::string> resaved(const std::string& text) {
+  std::string crlf;
+  std::string wide = "\xff\xfe";
+  for (const char c : text) {
+    crlf += c == '\n' ? "\r\n" : std::string(1, c);
+    wide += {c, '\0'};
+  }
+  return {"\xef\xbb\xbf" + text, crlf, wide};
+}
+
+class Files : public ::testing::Test {
+ protected:
+  std::string save(const std::string& text, const std::string& name = "file.json") const {
+    write_file(folder_.path() / name, text);
+    return folder_.path() / name;
+  }
+
+  Workload read(const std::string& text, DeviceKind device = DeviceKind::Cuda) const {
+    return read_workload(save(text), device);
+  }
+
+  ScratchFolder folder_;
+};
+
+const std::string kWorkload = R"({"version": 1, "kernels": [
+  {"kernel": "silu_and_mul", "set": {"T": [1, 8], "F": ["bf16", "float16"], "D": 64},
+   "host": {"T": 2}},
+  {"kernel": "gather", "set": {"F": "u8", "M": 2, "P": 3, "K": 4, "row": "i32"}, "routing": "zipf",
+   "layout": {"x": {"strides": [1, 3], "offset": 1}, "y": {"row_padding": 2}}}
+]})";
+
+TEST_F(Files, AWorkloadSweepsItsListsWithDynSizesInnermost) {
+  EXPECT_THAT(
+      names_of(read(kWorkload)),
+      ElementsAre("silu_and_mul/D=64/F=bf16/T=1", "silu_and_mul/D=64/F=bf16/T=8",
+                  "silu_and_mul/D=64/F=f16/T=1", "silu_and_mul/D=64/F=f16/T=8",
+                  "gather/F=u8/K=4/M=2/P=3/row=i32/x.strides=1,3/x.offset=1/y.row_padding=2/zipf"));
+  EXPECT_EQ(names_of(read(kWorkload, DeviceKind::Cpu))[0], "silu_and_mul/D=64/F=bf16/T=2");
+}
+
+TEST_F(Files, AWorkloadReadsAlikeHoweverItIsSaved) {
+  const auto clean = names_of(read(kWorkload));
+  for (const std::string& text : resaved(kWorkload)) EXPECT_EQ(names_of(read(text)), clean);
+  EXPECT_THAT(names_of(read(R"(// By hand.
+      {"Kernels": [{"Kernel": "silu_and_mul", "set": {"T": "1", "F": "BF16", "D": 64.0,},},]})")),
+              ElementsAre(clean[0]));
+}
+
+TEST_F(Files, AWrittenWorkloadReadsBackWithNoOtherFile) {
+  save("kernel twice(x: f32[dyn N]) -> (y: f32[N]) { y[n] = f32(2 * x[n]) }", "mine.kern");
+  Workload workload = read(R"({"kernels": [{"kernel": "mine.kern:twice", "set": {"N": 3}}]})");
+  std::ranges::move(read(kWorkload), std::back_inserter(workload));
+  std::filesystem::remove(folder_.path() / "mine.kern");
+  EXPECT_EQ(names_of(read(workload_json(workload))), names_of(workload));
+}
+
+TEST_F(Files, ALogOfMissesIsAWorkloadWithoutItsRepeats) {
+  const std::string line = R"({"kernel":"silu_and_mul","set":{"F":"f16","D":8,"T":3}})";
+  EXPECT_THAT(names_of(read("{\"version\":1}\n" + line + "\n" + line + "\n")),
+              ElementsAre("silu_and_mul/D=8/F=f16/T=3"));
+  EXPECT_THAT(refusal([&] { read("{\"version\":1}\n" + line + "\n{\"ker"); }), HasSubstr("line 3"));
+}
+
+TEST_F(Files, ABadWorkloadIsRefusedWithTheCause) {
+  const auto entry = [](const std::string& rest) {
+    return R"({"kernels": [{"kernel": "silu_and_mul", )" + rest + "}]}";
+  };
+  const std::string sized = R"("set": {"F": "f16", "T": 2, "D": 8}, )";
+  for (const auto& [text, cause] : std::vector<std::pair<std::string, std::string>>{
+           {"", "is not JSON"},
+           {"{\n\"kernels\": [}", "line 2"},
+           {"[]", "not an object"},
+           {std::string(1000, '['), "nests deeper"},
+           {R"({"version": 2, "suites": []})", "version 2"},
+           {R"({"kernels": []})", "lists no kernels"},
+           {R"({"model_type": "mixtral"})", "use --model"},
+           {R"({"kernels": [{"kernel": "sillu"}]})", "entry 1: 'sillu'"},
+           {entry(R"("sets": {})"), "the key \"sets\""},
+           {entry(R"("set": {"T": 1, "T": 2})"), "\"T\" twice"},
+           {entry(R"("set": {"T": 1.5})"), "T is 1.5"},
+           {entry(R"("set": {"T": "16,384"})"), "use a list"},
+           {entry(R"("set": {"T": -1})"), "'-1' is not a size"},
+           {entry(R"("set": {"F": "f17"})"), "'f17' is not a dtype"},
+           {entry(R"("set": {"N": 1})"), "no size or type 'N'"},
+           {entry(R"("set": {"F": "f16", "T": 1099511627776, "D": 1000000})"), "2^48 bytes"},
+           {entry(sized + R"("routing": "skewed")"), "'skewed' is not a routing"},
+           {entry(sized + R"("layout": {"z": {}})"), "no parameter 'z'"},
+           {entry(sized + R"("layout": {"x": {"strides": [1]}})"), "x has 2 axes"},
+           {entry(sized + R"("layout": {"y": {"strides": [4, 1]}})"), "must not overlap"}}) {
+    EXPECT_THAT(refusal([&] { read(text); }), HasSubstr(cause));
+  }
+}
+
+TEST(Workloads, ThoseOfTheRepositoryAreSound) {
+  EXPECT_EQ(read_workload("bench/workloads/moe.json", DeviceKind::Cuda).size(), 24);
+  for (const auto& file : std::filesystem::directory_iterator("bench/workloads")) {
+    EXPECT_NO_THROW(read_workload(file.path(), DeviceKind::Cuda)) << file.path();
+  }
+  EXPECT_NO_THROW(read_workload("examples/quickstart.json", DeviceKind::Cuda));
+}
+
+std::string config_of(const std::string& model) { return "tests/tuner/models/" + model + ".json"; }
+
+ModelPlan plan_for_one_token(const std::string& path, int64_t tp = 1, int64_t ep = 1) {
+  ModelPlan plan = plan_model(path, {tp, ep, {"T=1"}});
+  validate(plan.workload);
+  return plan;
+}
+
+TEST(Models, EachFamilyGetsItsLayerItsRouterAndItsSharedExpert) {
+  const std::string gate = "fused_gate_sigmoid_mul_add/F=bf16/H=2048/T=1";
+  const auto route = [](const std::string& head, int renormalizes, int sigmoid, int groups = 1) {
+    return "route/" + head + "/RENORMALIZE=" + std::to_string(renormalizes) +
+           "/SIGMOID=" + std::to_string(sigmoid) + "/T=1/TOP_G=" + std::to_string(groups);
+  };
+  const auto shared = [](int width) {
+    return "silu_and_mul/D=" + std::to_string(width) + "/F=bf16/T=1";
+  };
+  const std::map<std::string, std::vector<std::string>> plans{
+      {"mixtral", {"moe/E=8/F=bf16/H=4096/I=14336/S=2/T=1", route("E=8/F=bf16/G=1/K=2", 1, 0)}},
+      {"qwen3_30b", {"moe/E=128/F=bf16/H=2048/I=768/S=8/T=1", route("E=128/F=bf16/G=1/K=8", 1, 0)}},
+      {"qwen3_235b_fp8",
+       {"moe/E=128/F=bf16/H=4096/I=1536/S=8/T=1", route("E=128/F=bf16/G=1/K=8", 1, 0)}},
+      {"qwen3_next",
+       {"moe/E=512/F=bf16/H=2048/I=512/S=10/T=1", route("E=512/F=bf16/G=1/K=10", 1, 0), shared(512),
+        gate}},
+      {"qwen3_5",
+       {"moe/E=256/F=bf16/H=2048/I=512/S=8/T=1", route("E=256/F=bf16/G=1/K=8", 1, 0), shared(512),
+        gate}},
+      {"deepseek_v3",
+       {"moe/E=256/F=bf16/H=7168/I=2048/S=8/T=1", route("E=256/F=f32/G=8/K=8", 1, 1, 4),
+        shared(2048)}},
+      {"glm4_5_air",
+       {"moe/E=128/F=bf16/H=4096/I=1408/S=8/T=1", route("E=128/F=f32/G=1/K=8", 1, 1),
+        shared(1408)}},
+      {"glm5",
+       {"moe/E=256/F=bf16/H=6144/I=2048/S=8/T=1", route("E=256/F=f32/G=1/K=8", 1, 1),
+        shared(2048)}},
+      {"kimi_k2",
+       {"moe/E=384/F=bf16/H=7168/I=2048/S=8/T=1", route("E=384/F=f32/G=1/K=8", 1, 1),
+        shared(2048)}},
+      {"gpt_oss",
+       {"fused_experts/E=128/F=bf16/H=2880/I=2880/S=4/T=1", route("E=128/F=bf16/G=1/K=4", 1, 0)}},
+      {"llama4_scout",
+       {"fused_experts/E=16/F=bf16/H=5120/I=8192/S=1/T=1", route("E=16/F=bf16/G=1/K=1", 0, 1),
+        shared(8192)}},
+      {"olmoe", {"moe/E=64/F=bf16/H=2048/I=1024/S=8/T=1", route("E=64/F=bf16/G=1/K=8", 0, 0)}}};
+  for (const auto& [model, names] : plans) {
+    EXPECT_EQ(names_of(plan_for_one_token(config_of(model)).workload), names) << model;
+  }
+}
+
+TEST(Models, TheTypeDecidesWhatTheKeysLeaveOut) {
+  const auto source = [](const std::string& model, size_t part) {
+    return plan_for_one_token(config_of(model)).workload.at(part).kernel.source();
+  };
+  EXPECT_EQ(
+      source("gpt_oss", 0),
+      moe_source({.activation = "swigluoai", .w1_bias = DType::BF16, .w2_bias = DType::BF16}));
+  EXPECT_EQ(source("llama4_scout", 0), moe_source({.weight_on_input = true}));
+  EXPECT_EQ(source("glm4_5_air", 1), route_source(DType::F32, 1));
+  EXPECT_EQ(source("kimi_k2", 1), route_source(DType::F32, 2.827F));
+  EXPECT_EQ(source("olmoe", 1), route_source(std::nullopt, 1));
+}
+
+TEST(Models, ParallelismDividesTheWidthAndTheExperts) {
+  const std::string qwen = config_of("qwen3_30b");
+  EXPECT_EQ(name_of(plan_for_one_token(qwen, 8, 4).workload[0]),
+            "fused_experts/E=32/F=bf16/G=128/H=2048/I=96/S=8/T=1");
+  EXPECT_THAT(refusal([&] { plan_for_one_token(config_of("glm5"), 3); }), HasSubstr("isobit pad"));
+  EXPECT_THAT(refusal([&] { plan_for_one_token(qwen, 1, 3); }), HasSubstr("128 experts"));
+  EXPECT_EQ(name_of(plan_model(qwen).workload.at(14)), "moe/E=128/F=bf16/H=2048/I=768/S=8/T=16384");
+}
+
+TEST_F(Files, AConfigReadsAlikeHoweverItIsSavedAndFromItsFolder) {
+  const std::string path = config_of("qwen3_5");
+  const auto clean = names_of(plan_for_one_token(path).workload);
+  std::vector<std::string> texts = resaved(read_file(path, 1 << 20));
+  texts.push_back(R"({"time_step_limit": [0.0, Infinity], )" + read_file(path, 1 << 20).substr(1));
+  for (const std::string& text : texts) {
+    save(text, "config.json");
+    EXPECT_EQ(names_of(plan_for_one_token(folder_.path()).workload), clean);
+  }
+}
+
+TEST_F(Files, AConfigThatIsDenseUnknownOrAmbiguousIsCalledSo) {
+  const auto plan = [&](const std::string& keys) {
+    return plan_for_one_token(
+        save(R"({"hidden_size": 64, "intermediate_size": 32, )" + keys + "}"));
+  };
+  const std::string experts = R"("num_experts": 4, "num_experts_per_tok": 2, "dtype": "float16", )";
+  EXPECT_THAT(plan(experts + R"("model_type": "new_moe")").notes,
+              ElementsAre(HasSubstr("'new_moe' is unknown")));
+  EXPECT_THAT(plan_for_one_token(config_of("gpt_oss")).notes,
+              ElementsAre(HasSubstr("no dtype"), HasSubstr("mxfp4")));
+  for (const auto& [keys, cause] : std::vector<std::pair<std::string, std::string>>{
+           {R"("model_type": "llama")", "a dense model (llama)"},
+           {R"("name": "x")", "no model_type"},
+           {R"("num_experts": 4)", "gives no num_experts_per_tok"},
+           {R"("num_experts": 4, "num_experts_per_tok": 5)", "at most 4"},
+           {experts + R"("num_local_experts": 8)", "both 8 and 4"},
+           {experts + R"("torch_dtype": "bfloat16")", "the same as dtype"},
+           {experts + R"("hidden_act": "relu2")", "relu2"},
+           {experts + R"("routed_scaling_factor": "2,5")", "not a positive number"}}) {
+    EXPECT_THAT(refusal([&] { plan(keys); }), HasSubstr(cause));
+  }
+}
+
+}  // namespace
+}  // namespace isobit::testing

@@ -1,0 +1,126 @@
+// The host, rigged so that a test decides how long each schedule takes and what it gets wrong.
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "runtime/schedule_choice.h"
+#include "tests/common/scratch.h"
+#include "tuner/subject.h"
+#include "tuner/sweep.h"
+
+namespace isobit::testing {
+
+inline Case make_case(const Kernel& kernel, const std::vector<std::string>& settings) {
+  return {kernel, expand_settings(kernel.signature(), settings).at(0)};
+}
+
+class RiggedDevice : public runtime::Device {
+ public:
+  struct Rig {
+    double microseconds = 100;
+    // Runs in place of the launch, which it may make with run().
+    std::function<void(const runtime::Launch&)> misbehave;
+  };
+
+  explicit RiggedDevice(const std::string& name = "rigged") : Device(info_named(name)) {}
+
+  // The candidates of one stage, each in the default schedule.
+  std::vector<codegen::Schedule> schedules(const Case& item, int stage = 0) const {
+    const tuner::Subject subject = tuner::subject_of(item, target());
+    const codegen::Problem& problem = subject.specialization.problem;
+    const std::vector<int64_t> bucket = runtime::bucket_of(subject.dyn);
+    std::vector<codegen::Schedule> all;
+    for (const auto& candidate : codegen::stage_schedules(problem, stage, bucket)) {
+      all.emplace_back(codegen::default_schedule(problem, bucket))[stage] = candidate;
+    }
+    return all;
+  }
+
+  // Rigs that candidate of the stage, and returns its whole schedule.
+  std::string rig(const Case& item, size_t candidate, const Rig& rig, int stage = 0) {
+    const codegen::Schedule schedule = schedules(item, stage).at(candidate);
+    const tuner::Subject subject = tuner::subject_of(item, target());
+    for (const auto& step : codegen::lower(subject.specialization.problem, schedule).steps) {
+      if (step.stage == stage) rigs_[step.unit.identity] = rig;
+    }
+    return codegen::to_string(schedule);
+  }
+
+  static void run(const runtime::Launch& launch) { host().launch(launch, nullptr); }
+
+  static uint8_t* address_of(const runtime::Launch& launch, int tensor) {
+    const auto& arguments = launch.step.arguments;
+    const auto found =
+        std::ranges::find(arguments, codegen::Argument{codegen::Argument::Pointer, tensor});
+    return reinterpret_cast<uint8_t*>(launch.arguments[found - arguments.begin()]);
+  }
+
+  std::vector<Result> sweep(const Workload& workload, SweepOptions options) {
+    if (options.devices.empty()) options.devices = {DeviceId{}};
+    return tuner::sweep(workload, options, [this](DeviceId) -> Device& { return *this; });
+  }
+
+  std::unique_ptr<runtime::Function> load(const codegen::Code& code,
+                                          const codegen::Step& step) override {
+    return host().load(code, step);
+  }
+
+  void launch(const runtime::Launch& launch, runtime::Stream stream) override {
+    const Rig& rig = rigs_[launch.step.unit.identity];
+    if (stream != nullptr) {
+      static_cast<Graph*>(stream)->microseconds += rig.microseconds;
+    } else if (rig.misbehave) {
+      rig.misbehave(launch);
+    } else {
+      run(launch);
+    }
+  }
+
+  std::unique_ptr<runtime::Recording> record(
+      std::function<void(runtime::Stream)> enqueue) override {
+    auto graph = std::make_unique<Graph>();
+    enqueue(graph.get());
+    return graph;
+  }
+
+ private:
+  struct Graph : runtime::Recording {
+    double microseconds = 0;
+    double replay() override { return microseconds; }
+  };
+
+  static Device& host() { return runtime::open_device({}); }
+
+  static runtime::DeviceInfo info_named(const std::string& name) {
+    runtime::DeviceInfo info = host().info();
+    info.name = name;
+    return info;
+  }
+
+  std::map<std::string, Rig> rigs_;
+};
+
+// An empty cache and a rigged device for each test.
+class RiggedTest : public ::testing::Test {
+ protected:
+  Result perform(Task task, const Case& item, const TaskOptions& options = {}) {
+    return device_.sweep({item}, {.task = task, .each = options}).at(0);
+  }
+
+  ScratchFolder folder_;
+  ScopedVariable cache_{"ISOBIT_CACHE_DIR", folder_.path() / "cache"};
+  RiggedDevice device_;
+  Kernel silu_ = Kernel::load("silu_and_mul");
+};
+
+inline std::string fault_of(const Result& result, const std::string& schedule) {
+  const auto found = std::ranges::find(result.trials, schedule, &Trial::schedule);
+  return found == result.trials.end() ? "(not tried)" : found->fault;
+}
+
+}  // namespace isobit::testing
