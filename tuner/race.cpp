@@ -12,7 +12,7 @@ constexpr double kFinalistsWithin = 1.15;  // Of the best first time.
 constexpr int kFinalRounds = 5;
 constexpr int kDuelRounds = 15;
 constexpr double kLeastGain = 0.005;
-constexpr double kStandardErrors = 4;
+constexpr int kOutliers = 2;
 
 // Fresh measurements, because the ones that picked the challenger flatter it.
 bool beats_incumbent(size_t challenger, const Measure& measure) {
@@ -25,9 +25,9 @@ bool beats_incumbent(size_t challenger, const Measure& measure) {
   }
   const double gain = median(gains);
   for (double& value : gains) value = std::abs(value - gain);
-  // For normal noise, a median's standard error is 1.86 median deviations over the root of n.
-  const double standard_error = 1.86 * median(gains) / std::sqrt(kDuelRounds);
-  return gain > kLeastGain + kStandardErrors * standard_error;
+  std::ranges::sort(gains);
+  // For normal noise this deviation is about four standard errors of the median.
+  return gain > kLeastGain + gains[kDuelRounds - 1 - kOutliers];
 }
 
 }  // namespace

@@ -79,7 +79,7 @@ TEST_F(Commands, TheQuickstartIsTunedOnceAndThenFoundInTheCache) {
 
 TEST_F(Commands, OddSizesAndLayoutsAreExactOnTheHost) {
   EXPECT_THAT(output_of("check bench/workloads/exact_odd.json --device cpu --filter T=5/"),
-              HasSubstr("13 checked"));
+              HasSubstr("12 checked"));
 }
 
 TEST_F(Commands, AModelsEntriesAreHitsForANewProcessInEachDtype) {

@@ -72,8 +72,13 @@ TEST_F(Checking, CatchesWritesBeforeAfterAndBetweenTheRows) {
 
 TEST_F(Checking, CatchesAWriteOutsideTheWorkspace) {
   const Case item = make_case(Kernel::load("moe"), {"F=bf16", "T=2", "E=2", "S=1", "H=8", "I=8"});
-  constexpr int kFirstTemporary = 6;
-  const std::string schedule = device_.rig(item, 0, flipping(kFirstTemporary, -200));
+  const auto write_before_temporary = [](const Launch& launch) {
+    RiggedDevice::run(launch);
+    const int temporary =
+        std::ranges::max(launch.step.arguments, {}, &codegen::Argument::index).index;
+    RiggedDevice::address_of(launch, temporary)[-1000] = 0;
+  };
+  const std::string schedule = device_.rig(item, 0, {.misbehave = write_before_temporary});
   EXPECT_EQ(fault_of(perform(Task::Check, item), schedule), "it wrote outside its workspace");
 }
 

@@ -114,7 +114,7 @@ TEST_F(Files, ABadWorkloadIsRefusedWithTheCause) {
            {entry(R"("set": {"T": -1})"), "'-1' is not a size"},
            {entry(R"("set": {"F": "f17"})"), "'f17' is not a dtype"},
            {entry(R"("set": {"N": 1})"), "no size or type 'N'"},
-           {entry(R"("set": {"F": "f16", "T": 1099511627776, "D": 1000000})"), "2^48 bytes"},
+           {entry(R"("set": {"F": "f16", "T": 1099511627776, "D": 1000})"), "2^48 bytes"},
            {entry(sized + R"("routing": "skewed")"), "'skewed' is not a routing"},
            {entry(sized + R"("layout": {"z": {}})"), "no parameter 'z'"},
            {entry(sized + R"("layout": {"x": {"strides": [1]}})"), "x has 2 axes"},
