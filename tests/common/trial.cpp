@@ -28,6 +28,7 @@ std::pair<int64_t, int64_t> place(TensorView& view, Placing placing, Role role) 
     view.strides[axis] = placing == Placing::Reversed ? -size : size;
     if (placing == Placing::Reversed) first += (length - 1) * size;
     size *= length + (placing == Placing::Padded && i == 0 ? 3 : 0);
+    if (placing == Placing::Pitched && i == 0 && view.rank > 1) size = round_up(size + 1, 16);
   }
   if (placing == Placing::Broadcast && role == Role::Input) view.strides[0] = 0;
   return {first, size + (placing == Placing::Shifted ? 1 : 0)};
@@ -45,7 +46,8 @@ uint64_t random_element(std::mt19937_64& random, const language::Tensor& tensor,
   }
   // Magnitudes that differ make a sum's order show in its bits.
   const double value = static_cast<double>(static_cast<int64_t>(random())) * 0x1p-63;
-  return double_to_bits(std::ldexp(value, static_cast<int>(random() % 8) - 4), tensor.dtype);
+  const int exponent = static_cast<int>(random() % 8) - 4 + options.exponent;
+  return double_to_bits(std::ldexp(value, exponent), tensor.dtype);
 }
 
 }  // namespace
@@ -75,7 +77,8 @@ TensorView Trial::Argument::in(std::byte* memory) const {
   return placed;
 }
 
-Trial::Trial(std::string_view kernel, std::string_view bindings, const TrialOptions& options) {
+Trial::Trial(std::string_view kernel, std::string_view bindings, const TrialOptions& options)
+    : unit_(options.unit) {
   const language::Definition definition = parse_kernel(kernel);
   const Bindings bound = language::bind(definition, {}, parse_bindings(bindings));
   program_ = language::specialize(definition, bound);
@@ -101,7 +104,7 @@ Trial::Trial(std::string_view kernel, std::string_view bindings, const TrialOpti
     argument.expected = argument.before;
     views.push_back(argument.in(argument.expected.data()));
   }
-  reference::interpret(program_, views, dyn_);
+  reference::interpret(program_, views, dyn_, {.unit = unit_});
 }
 
 codegen::Problem Trial::problem(const Target& target) const {
@@ -113,10 +116,9 @@ codegen::Problem Trial::problem(const Target& target) const {
     view.data = aligned + argument.first % 16;
     layouts.push_back(runtime::layout_of(view));
   }
-  // Under the portable unit a dot is a Map stage too.
-  Target portable = target;
-  portable.unit = MatrixUnit::Portable;
-  return codegen::make_problem(program_, std::move(layouts), portable);
+  Target own = target;
+  own.unit = unit_;
+  return codegen::make_problem(program_, std::move(layouts), own);
 }
 
 ::testing::AssertionResult Trial::agrees(runtime::Device& device, const codegen::Problem& problem,

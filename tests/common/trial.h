@@ -20,8 +20,9 @@ enum class Placing {
   Transposed,  // The first axis is the contiguous one.
   Reversed,    // Every stride is negative.
   Broadcast,   // The first stride is 0. A tensor that is written stays compact.
+  Pitched,     // Each row starts at a multiple of 16 elements, after a gap.
 };
-inline constexpr int kPlacings = 6;
+inline constexpr int kPlacings = 7;
 
 struct TrialOptions {
   Placing placing = Placing::Compact;
@@ -29,6 +30,9 @@ struct TrialOptions {
   int64_t index_limit = 8;                  // Indices run from -2 to one past this.
   bool special_floats = true;               // NaNs, infinities, zeros and subnormals appear.
   uint64_t seed = 1;
+  int exponent = 0;  // Ordinary floats are scaled by 2 to this power.
+  // Whatever the device's own. Under the portable unit a dot is a Map stage too.
+  MatrixUnit unit = MatrixUnit::Portable;
 };
 
 // `kernel` is a shipped name or source text.
@@ -59,6 +63,7 @@ class Trial {
     TensorView in(std::byte* memory) const;
   };
 
+  MatrixUnit unit_;
   language::Program program_;
   std::vector<int64_t> dyn_;
   std::vector<Argument> arguments_;
