@@ -1,1 +1,1 @@
-isobit_embed(isobit_templates templates *.kern *.cuh)
+isobit_embed(isobit_templates templates *.kern *.cuh selftest.txt)

@@ -7,6 +7,7 @@
 
 #include "support/log.h"
 #include "support/thread_pool.h"
+#include "tuner/unit_probe.h"
 
 namespace isobit::tuner {
 namespace {
@@ -82,6 +83,11 @@ void Trials::judge(Entry& entry) {
     return;
   }
   const Verdict verdict = checker_->judge();
+  const auto& stages = subject_.specialization.problem.plan.stages;
+  if (!verdict.fault.empty() &&
+      std::ranges::count(stages, codegen::Stage::Dot, &codegen::Stage::kind) > 0) {
+    require_modelled_unit(workbench_.device);
+  }
   for (Entry& other : entries_) {
     const bool is_blamed = verdict.blames_earlier ? other.is_checked : &other == &entry;
     if (!is_blamed || !other.trial.fault.empty()) continue;

@@ -21,6 +21,7 @@ namespace isobit::emulator {
 // What the clusters of one launch share.
 struct Grid {
   const Target& target;
+  MatrixUnit unit;
   const runtime::Launch& launch;
   codegen::EmulatedFunction function;
   std::span<const std::span<std::byte>> shared;  // For each block of a cluster.

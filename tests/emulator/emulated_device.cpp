@@ -43,12 +43,13 @@ void check_launch(const runtime::Launch& launch, const Target& target) {
 
 class EmulatedDevice : public runtime::Device {
  public:
-  EmulatedDevice(const Target& target, uint64_t seed)
+  EmulatedDevice(const Target& target, uint64_t seed, MatrixUnit unit)
       : Device({.name = fmt::format("emulated {}", target.name),
                 .target = target,
                 .driver = "emulator",
                 .memory_bytes = int64_t{1} << 32,
                 .l2_bytes = 1 << 16}),
+        unit_(unit),
         random_(seed) {}
 
   void* allocate(size_t bytes) override {
@@ -107,7 +108,7 @@ class EmulatedDevice : public runtime::Device {
     std::vector<int64_t> order(launch.blocks / step.cluster);
     std::iota(order.begin(), order.end(), 0);
     std::ranges::shuffle(order, random_);
-    Grid grid{target(), launch, function.entry, shared, predecessor_, random_};
+    Grid grid{target(), unit_, launch, function.entry, shared, predecessor_, random_};
     for (size_t i = 0; i < order.size(); ++i) {
       if (is_template && i < kEarlyClusters) predecessor_.rewind();
       Cluster(grid, order[i] * step.cluster).run();
@@ -118,6 +119,7 @@ class EmulatedDevice : public runtime::Device {
     }
   }
 
+  MatrixUnit unit_;
   std::mutex mutex_;
   std::mt19937 random_;
   std::map<void*, GuardedMemory> allocations_;
@@ -127,12 +129,12 @@ class EmulatedDevice : public runtime::Device {
 }  // namespace
 }  // namespace isobit::emulator
 
-std::unique_ptr<isobit::runtime::Device> isobit::testing::emulated_device(std::string_view target,
-                                                                          int processors,
-                                                                          uint64_t seed) {
+std::unique_ptr<isobit::runtime::Device> isobit::testing::emulated_device(
+    std::string_view target, int processors, uint64_t seed, std::optional<MatrixUnit> rounds_as) {
   Target emulated = find_target(target);
   ISOBIT_ASSERT(emulated.is_gpu());
   emulated.processors = processors;
   emulated.emulated = true;
-  return std::make_unique<emulator::EmulatedDevice>(emulated, seed);
+  return std::make_unique<emulator::EmulatedDevice>(emulated, seed,
+                                                    rounds_as.value_or(emulated.unit));
 }

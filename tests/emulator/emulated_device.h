@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "runtime/device.h"
@@ -16,7 +17,9 @@ namespace isobit::testing {
 
 // `target` is a GPU's name, such as "sm_90a". Few processors make persistent blocks take several
 // tiles each. The device's memory is the process's own, so a test may read and write it directly.
-std::unique_ptr<runtime::Device> emulated_device(std::string_view target, int processors = 4,
-                                                 uint64_t seed = 1);
+// `rounds_as` makes a GPU whose matrix unit is not the one that its target claims.
+std::unique_ptr<runtime::Device> emulated_device(
+    std::string_view target, int processors = 4, uint64_t seed = 1,
+    std::optional<MatrixUnit> rounds_as = std::nullopt);
 
 }  // namespace isobit::testing

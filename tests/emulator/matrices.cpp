@@ -27,8 +27,8 @@ uint16_t element(const unsigned* registers, int index) {
 }
 
 void add_products(float& sum, bool bf16, const Line& a, const Line& b) {
-  sum = reference::step(Cluster::current().grid().target.unit, bf16 ? DType::BF16 : DType::F16,
-                        a.data(), b.data(), kDepth, sum);
+  sum = reference::step(Cluster::current().grid().unit, bf16 ? DType::BF16 : DType::F16, a.data(),
+                        b.data(), kDepth, sum);
 }
 
 }  // namespace

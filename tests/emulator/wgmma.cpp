@@ -81,7 +81,7 @@ void start_multiply(DType dtype, int width, FunctionRef<Operands&(int)> lanes) {
   }
   Multiply multiply{first.sums, first.a, first.b, read_own_rows(first.a),
                     read_operand(first.b, 0, width)};
-  const MatrixUnit unit = Cluster::current().grid().target.unit;
+  const MatrixUnit unit = Cluster::current().grid().unit;
   float* sum = claim_accumulator(lanes, width / 2).values.data();
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int i = 0; i < width / 2; ++i, ++sum) {
