@@ -56,6 +56,7 @@ class Graph:
     """The calls, captured in order. Their results stay alive, so each call has its own output."""
 
     def __init__(self, calls: Sequence[Callable[[], Any]]) -> None:
+        self._calls = calls  # They own tensors that the graph reads.
         calls[0]()
         torch.cuda.synchronize()
         self.graph = torch.cuda.CUDAGraph()
