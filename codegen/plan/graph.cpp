@@ -162,6 +162,7 @@ NodeId read_temporary(Program& program, TensorId tensor, std::vector<NodeId> ind
 
 std::vector<NodeId> variable_nodes(Program& program, std::span<const VarId> variables) {
   std::vector<NodeId> nodes;
+  nodes.reserve(variables.size());
   for (const VarId variable : variables) nodes.push_back(program.variable(variable));
   return nodes;
 }

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "codegen/plan/graph.h"
+#include "codegen/plan/lookup.h"
 #include "codegen/plan/passes.h"
 
 namespace isobit::codegen::plan {
@@ -12,6 +13,7 @@ namespace {
 struct Cut {
   NodeId value = 0;
   std::vector<VarId> variables;
+  std::optional<VarId> dot_variable;  // If it is a Dot's operand.
 };
 
 VarId variable_of(const Program& program, NodeId reduction) {
@@ -32,6 +34,23 @@ bool same_extents(const Program& program, std::span<const VarId> left,
   return std::ranges::equal(left, right, [&](VarId a, VarId b) {
     return program.variables[a].extent == program.variables[b].extent;
   });
+}
+
+bool steps_evenly(const Program& program, NodeId index, VarId variable) {
+  return std::ranges::all_of(nodes_of(program, index), [&](NodeId id) {
+    const language::Node& node = program[id];
+    if (!program.depends_on(id, variable)) return node.op != Op::Load;
+    if (node.op != Op::Mul) return node.op == Op::Var || node.op == Op::Add || node.op == Op::Sub;
+    return program.constant(node.operands[0]) || program.constant(node.operands[1]);
+  });
+}
+
+// Whether a matrix unit can read the operand where it lies.
+bool is_strided_load(const Program& program, NodeId operand, VarId variable) {
+  if (program[operand].op != Op::Load) return false;
+  std::vector<NodeId> moving = program[operand].operands;
+  std::erase_if(moving, [&](NodeId index) { return !program.depends_on(index, variable); });
+  return moving.size() == 1 && steps_evenly(program, moving[0], variable);
 }
 
 // Whether one pass over a shared operand serves both Dots. See Stage::Dot.
@@ -66,7 +85,8 @@ class CutFinder {
     for (const NodeId dot : dots_) {
       if (is_misplaced(dot)) return cut_at(narrowed(dot));
       for (const NodeId operand : program_[dot].operands) {
-        if (program_[operand].op != Op::Load) return cut_at(operand, variable_of(program_, dot));
+        const VarId k = variable_of(program_, dot);
+        if (!is_strided_load(program_, operand, k)) return cut_at(operand, k);
       }
     }
     if (const auto dot = unpaired_dot()) return cut_at(narrowed(*dot));
@@ -125,7 +145,7 @@ class CutFinder {
     std::erase_if(variables, [&](VarId variable) {
       return variable != dot_variable && !program_.depends_on(value, variable);
     });
-    return {value, std::move(variables)};
+    return {value, std::move(variables), dot_variable};
   }
 
   Program& program_;
@@ -140,8 +160,17 @@ class Temporaries {
   explicit Temporaries(Program& program) : program_(program) {}
 
   NodeId read(const Cut& cut) {
-    return read_temporary(program_, tensor_for(cut), variable_nodes(program_, cut.variables),
-                          cut.value);
+    const auto lookup = cut.dot_variable ? as_lookup(program_, cut.value) : std::nullopt;
+    if (!lookup || program_.depends_on(lookup->index, *cut.dot_variable)) {
+      return read_temporary(program_, tensor_for(cut), variable_nodes(program_, cut.variables),
+                            cut.value);
+    }
+    Cut table{lookup->table, cut.variables};
+    std::erase_if(table.variables, [&](VarId v) { return program_.depends_on(lookup->index, v); });
+    table.variables.insert(table.variables.begin(), lookup->variable);
+    std::vector<NodeId> indices = variable_nodes(program_, table.variables);
+    indices[0] = lookup->index;
+    return read_temporary(program_, tensor_for(table), std::move(indices), cut.value);
   }
 
  private:
@@ -153,9 +182,9 @@ class Temporaries {
       }
     }
     std::vector<VarId> fresh;
+    fresh.reserve(cut.variables.size());
     for (const VarId variable : cut.variables) {
-      fresh.push_back(static_cast<VarId>(program_.variables.size()));
-      program_.variables.push_back(program_.variables[variable]);
+      fresh.push_back(program_.add_variable(program_.variables[variable]));
     }
     const NodeId value = rename(program_, cut.value, cut.variables, fresh);
     return made_.emplace_back(cut, add_temporary(program_, "value", fresh, value)).second;

@@ -172,6 +172,21 @@ TEST(Plan, AComputedOperandIsStoredOnceForBothDots) {
             "map state value:bf16[T,3,24] | dot y");
 }
 
+// Absent experts read zeros, which the `+ 1` turns into weights that count.
+TEST(Plan, ComputedWeightsAreStoredForEachExpertAndNotForEachToken) {
+  EXPECT_EQ(stages("y: F[T, 3, H]", R"(
+    let scaled[e, h, n] = F(w2[e, h, n] * w13[e, n, 0] + 1)
+    y[t, s, h] = F(dot(n < N: x[t, n], scaled[expert[t, s], h, n])))"),
+            "map state value:bf16[5,24,6] | dot y");
+}
+
+TEST(Plan, AnOperandThatDoesNotStepEvenlyIsCopied) {
+  EXPECT_EQ(stages("y: F[T, N]", "y[t, n] = F(dot(h < H: x[t, H - 1 - h], a[n, h / 2]))"),
+            "map state value:bf16[6,24] | dot y");
+  EXPECT_EQ(stages("y: F[T, N]", "y[t, n] = F(dot(s < 3: x[t, expert[t, s]], a[n, 2 * s]))"),
+            "map state value:bf16[T,3] | dot y");
+}
+
 TEST(Plan, ANormIsFusedIntoTheOperandThatItScales) {
   EXPECT_EQ(stages("y: F[T, N]", R"(
     let r[t] = sqrt(sum(h: x[t, h] * x[t, h]))
@@ -256,7 +271,7 @@ class RandomKernel {
     }
     const std::string k = fmt::format("k{}", names_++);
     const std::string guard = fmt::format("expert[{}, {}] > 1", row, pick(3));
-    const int form = pick(7);
+    const int form = pick(8);
     const std::string first =
         value(form == 6 ? k : row, form < 2 || form == 6 ? column : k, --depth);
     // clang-format off
@@ -268,6 +283,8 @@ class RandomKernel {
       case 3: return fmt::format("max({} < H: {})", k, first);
       case 4: return fmt::format("dot({0} < H: F({1}), a[{2} % N, {0}])", k, first, column);
       case 5: return fmt::format("dot({0} < H: F({1}), b[{2} % N, {0}])", k, first, pick(2) ? column : row);
+      case 7: return fmt::format("dot({0} < H: F({1}), F(w13[expert[{2}, 0], {3} % N, {0}] + 1))",
+                                 k, first, row, column);
       default: return fmt::format("fold({0} < T where {0} <= {1}: {2})", k, row, first);
     }
     // clang-format on
