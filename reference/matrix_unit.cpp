@@ -3,12 +3,12 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <optional>
 #include <span>
 
+#include "reference/binary.h"
 #include "support/error.h"
 #include "support/float16.h"
 
@@ -17,19 +17,15 @@ namespace {
 
 constexpr int kLongestBlock = 16;
 constexpr int kLeastF32Exponent = -126;
-constexpr int kBelowAllExponents = -300;
 
 struct Term {
   double value = 0;
   int exponent = 0;  // Of a product, the sum of its factors': it isn't renormalised.
 };
 
-double power_of_two(int exponent) { return std::bit_cast<double>(int64_t{exponent + 1023} << 52); }
-
 // Subnormals keep their format's least exponent.
 Term term_of(double value, int least_exponent) {
-  const int exponent = static_cast<int>(std::bit_cast<uint64_t>(value) >> 52 & 0x7ff) - 1023;
-  return {value, std::isfinite(value) ? std::max(exponent, least_exponent) : 0};
+  return {value, std::isfinite(value) ? std::max(exponent_of(value), least_exponent) : 0};
 }
 
 Term product_of(MatrixUnit unit, DType dtype, uint16_t a, uint16_t b) {
@@ -58,15 +54,6 @@ int largest_exponent(std::span<const Term> terms, int least) {
     if (term.value != 0) least = std::max(least, term.exponent);
   }
   return least;
-}
-
-// To a multiple of 2^quantum.
-double truncate(double value, int quantum) {
-  return std::trunc(value * power_of_two(-quantum)) * power_of_two(quantum);
-}
-
-double round_down(double value, int quantum) {
-  return std::floor(value * power_of_two(-quantum)) * power_of_two(quantum);
 }
 
 double truncated_sum(std::span<const Term> terms, int quantum) {

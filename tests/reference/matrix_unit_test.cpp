@@ -111,7 +111,7 @@ uint16_t draw(std::mt19937& random, DType dtype, int kind) {
     case 0: return scaled(0);
     case 1: return scaled(spread - 8);
     case 2: return scaled((half ? -24 : -76) + spread);
-    case 3: return scaled((half ? 0 : 49) + spread - 1);
+    case 3: return scaled((half ? 0 : 50) + spread - 1);
     case 4: return double_to_bits(std::round(unit), dtype);
     case 5: return double_to_bits(random() % 50 == 0 ? specials[random() % 5] : unit, dtype);
     case 6: return double_to_bits(2, dtype) - 1;
@@ -122,7 +122,7 @@ uint16_t draw(std::mt19937& random, DType dtype, int kind) {
 
 TEST(FastDot, MatchesThePlainModels) {
   std::mt19937 random(1);
-  for (int trial = 0; trial < 3000; ++trial) {
+  for (int trial = 0; trial < 20000; ++trial) {
     const auto unit = static_cast<MatrixUnit>(1 + trial % 5);
     const DType dtype = random() % 2 == 0 ? DType::F16 : DType::BF16;
     const int kind = static_cast<int>(random() % kKinds);
