@@ -42,7 +42,7 @@ install_python_group() {
 # Builds the given Ninja targets, and makes the package and the command part of .venv.
 build() {
   install_packages ca-certificates ccache clang-22 cmake g++ libbenchmark-dev libboost-context-dev \
-    libcli11-dev libfmt-dev libgmock-dev libgtest-dev liblld-22-dev libmlir-22-dev \
+    libcli11-dev libfmt-dev libgmock-dev libgtest-dev libjs-chart.js liblld-22-dev libmlir-22-dev \
     libpolly-22-dev libxxhash-dev libzstd-dev lld-22 llvm-22-dev mlir-22-tools ninja-build \
     nlohmann-json3-dev python3-dev python3-venv zlib1g-dev
   mkdir -p "$root/build"
