@@ -5,6 +5,8 @@
 #include <benchmark/benchmark.h>
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <bit>
 #include <chrono>
 #include <filesystem>
 
@@ -137,24 +139,26 @@ double seconds_per_call(runtime::Device& device, runtime::Stream stream, const L
   return seconds / kCallsPerBatch;
 }
 
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
 void warm_call(benchmark::State& state, DeviceId id) {
   ZeroCall call(activation(id.kind == DeviceKind::Cpu ? 8 : 7168), id);
   call.run_first();
   const auto bare = bare_launch(call);
   const auto ours = [&](runtime::Stream stream) { call.kernel.launch(call.views, stream); };
   const runtime::Stream stream = call.device.create_stream();
-  double bare_seconds = 0;
-  double our_seconds = 0;
+  std::vector<double> bare_seconds;
+  std::vector<double> our_seconds;
   for ([[maybe_unused]] const auto turn : state) {
-    bare_seconds += seconds_per_call(call.device, stream, bare);
-    const double seconds = seconds_per_call(call.device, stream, ours);
-    our_seconds += seconds;
-    state.SetIterationTime(seconds);
+    bare_seconds.push_back(seconds_per_call(call.device, stream, bare));
+    state.SetIterationTime(our_seconds.emplace_back(seconds_per_call(call.device, stream, ours)));
   }
   call.device.destroy_stream(stream);
-  state.counters["bare_us"] = {1e6 * bare_seconds, benchmark::Counter::kAvgIterations};
-  state.counters["extra_us"] = {1e6 * (our_seconds - bare_seconds),
-                                benchmark::Counter::kAvgIterations};
+  state.counters["bare_us"] = 1e6 * median(bare_seconds);
+  state.counters["extra_us"] = 1e6 * (median(our_seconds) - median(bare_seconds));
 }
 
 // Parsing included. Each width is new to every cache.

@@ -1,6 +1,7 @@
 // The shipped kernels on the sizes, strides and indices that have broken other kernel libraries.
 #include <algorithm>
 
+#include "support/thread_pool.h"
 #include "tests/common/failure.h"
 #include "tests/common/forked.h"
 #include "tests/runtime/rig.h"
@@ -151,9 +152,10 @@ TEST_P(Arguments, AnOutputMayInterleaveWithAnInputButNotOverlapIt) {
 }
 
 TEST_P(Arguments, OddMoeSizes) {
-  for (const int64_t inner : {1, 48, 96, 192, 360}) {
-    Rig(device(), "moe", moe_sizes(3, 3, 200, inner)).expect_exact();
-  }
+  constexpr std::array kWidths{1, 48, 96, 192, 360};
+  parallel_for(kWidths.size(), [&](int64_t i) {
+    Rig(device(), "moe", moe_sizes(3, 3, 200, kWidths[i])).expect_exact();
+  });
 }
 
 // The local ids that the map [0, 1, -1, -1] makes of the global [[0, -1], [-1, -1], [3, 1]].

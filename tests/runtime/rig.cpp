@@ -9,7 +9,7 @@
 #include "runtime/overlap.h"
 #include "support/error.h"
 #include "support/float16.h"
-#include "support/function_ref.h"
+#include "support/thread_pool.h"
 
 namespace isobit::testing {
 namespace {
@@ -173,6 +173,7 @@ std::vector<Kernel> Rig::main_loops() {
     }
     kernels.push_back(kernel_.with_schedule(codegen::to_string(schedule)));
   }
+  parallel_for(std::ssize(kernels), [&](int64_t i) { kernels[i].prepare(arguments_); });
   return kernels;
 }
 
