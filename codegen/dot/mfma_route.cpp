@@ -37,6 +37,8 @@ const KnobTable<Knobs> kKnobs("mfma", {{"rows", &Knobs::rows, {16, 32, 64, 128, 
 constexpr int kMostScannedRows = 256;
 // Each of a processor's four SIMDs has this many registers for a lane of all its waves.
 constexpr int kRegisters = 512;
+// With room for two waves, the compiler keeps sums in plain registers, and doesn't copy them about.
+constexpr int kWavesPerSimd = 2;
 
 // What a block takes of its processor.
 struct Budget {
@@ -45,12 +47,12 @@ struct Budget {
         shared_bytes(knobs.buffers * (lines + knobs.rows) * knobs.depth * 2),
         sums(knobs.row_slices() * knobs.slices * gemm.dot_count() * 4) {
     const auto passes = [&](int count) { return ceil_div(count * 8, knobs.threads()); };
-    // A piece that is read element by element takes a register for each.
+    // A piece that is read element by element takes a register for each, and its tests.
     const auto fetched = [&](int count, const Operand& operand) {
-      return passes(count) * (2 + knobs.depth / 64 * (operand.aligned ? 4 : 24));
+      return passes(count) * (2 + knobs.depth / 64 * (operand.aligned ? 4 : 12));
     };
     registers = static_cast<int>(sums + fetched(lines, gemm.weights.back()) +
-                                 fetched(knobs.rows, gemm.input) + 96);
+                                 fetched(knobs.rows, gemm.input) + 64);
   }
 
   int lines;
@@ -62,7 +64,7 @@ struct Budget {
 bool fits(const Gemm& gemm, const Knobs& knobs) {
   if (knobs.row_waves > knobs.waves || knobs.row_slices() == 0) return false;
   const Budget budget(gemm, knobs);
-  return budget.sums <= 128 && budget.registers <= (knobs.waves > 4 ? 224 : 320) &&
+  return budget.sums <= 128 && budget.registers <= kRegisters / kWavesPerSimd &&
          budget.shared_bytes <= gemm.problem.target.shared_bytes &&
          !(knobs.scan && gemm.is_dense());
 }
@@ -78,8 +80,6 @@ double estimate(const Gemm& gemm, const Traffic& traffic, const Knobs& knobs) {
   const double tiles =
       across * traffic.over_groups([&](double rows) { return std::ceil(rows / knobs.rows); });
   const double tile_rows = traffic.rows * across / tiles;
-  const double unit = std::min(knobs.rows, 32 * knobs.row_waves);
-  const double padded_rows = std::ceil(tile_rows / unit) * unit;
   const double per_processor = std::ceil(tiles / traffic.processors);
   const double resident = std::min(
       {1.0 * (gemm.problem.target.shared_bytes / budget.shared_bytes),
@@ -88,10 +88,10 @@ double estimate(const Gemm& gemm, const Traffic& traffic, const Knobs& knobs) {
   // Each term is the time of the busiest processor.
   const double elements = per_processor * steps * knobs.depth;
   const double busy_simds = std::min(resident * knobs.waves, 4.0) / 4;
-  const double matrix = elements * budget.lines * padded_rows / (products * busy_simds);
+  const double matrix = elements * budget.lines * knobs.rows / (products * busy_simds);
   const double cache = elements * (budget.lines + tile_rows) * 2 / kCacheBytes;
   const double lds_lines = 2 * (budget.lines + knobs.rows) + budget.lines * knobs.row_waves +
-                           padded_rows * knobs.waves / knobs.row_waves;
+                           knobs.rows * knobs.waves / knobs.row_waves;
   const double lds = elements * lds_lines * 2 / kLdsBytes;
   const double step_time = kMemoryLatency + (knobs.buffers == 1 ? 0.1 : 0);
   const double latency = per_processor / resident * (2.0 + steps * step_time);
@@ -145,7 +145,9 @@ class MfmaRoute : public Route {
     StageSource source(gemm);
     TemplateLaunch launch{.name = "mfma",
                           .threads = knobs.threads(),
-                          .shared_bytes = Budget(gemm, knobs).shared_bytes};
+                          .shared_bytes = Budget(gemm, knobs).shared_bytes,
+                          // HIP reads the second launch bound as waves on a SIMD.
+                          .resident_blocks = kWavesPerSimd};
     prepare_tiles(gemm, tiling, source, launch, executable);
     launch.constant("kRowWaves", knobs.row_waves);
     launch.constant("kSlices", knobs.slices);

@@ -62,7 +62,7 @@ class Loader {
         const int wanted = starts_[pass] ? elements(step, panel) : 0;
         const u16* from = advance(starts_[pass], first_k(step, panel) * step_);
         if constexpr (kAligned) {
-          pieces_[panel][pass] = wanted > 0 ? load_piece(from) : Piece{};
+          pieces_[panel][pass] = load_piece(from, wanted > 0);
         } else {
           pieces_[panel][pass] = read_piece(from, step_, wanted);
         }
@@ -124,13 +124,14 @@ using Sums = float[kRowSlices][kDots][kSlices][4];
 DEVICE int wave_index() { return u32(thread_index()) / kWave; }
 DEVICE int wave_column() { return wave_index() % kColumnWaves * kSlices * 16; }
 
-// Waves take alternate slices of rows, so that they share a short tile evenly.
+// Waves take alternate slices of rows, so that they share a short tile's epilogue evenly.
 DEVICE int own_row(int slice) {
   return (slice * kRowWaves + wave_index() / kColumnWaves) * 16 + lane_index() % 16;
 }
 
-// One step along k, 32 elements at a time, in ascending order.
-DEVICE void multiply(const Buffer& buffer, int rows, Sums& sums) {
+// One step along k, 32 elements at a time, in ascending order. A short tile is multiplied whole:
+// with a branch here, the compiler copies the sums between registers at every step.
+DEVICE void multiply(const Buffer& buffer, Sums& sums) {
 #pragma unroll
   for (int k = 0; k < kDepth; k += 32) {
     const int panel = k / kLineElements;
@@ -143,7 +144,6 @@ DEVICE void multiply(const Buffer& buffer, int rows, Sums& sums) {
     }
 #pragma unroll
     for (int slice = 0; slice < kRowSlices; ++slice) {
-      if (slice > 0 && slice % 2 == 0 && slice * kRowWaves * 16 >= rows) break;
       const QuadPair inputs = buffer.inputs[panel][own_row(slice)][pair];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -222,7 +222,7 @@ DEVICE void run(const Stage& stage) {
       weights.fetch(step + 1);
       inputs.fetch(step + 1);
     }
-    multiply(buffer, tile.rows, sums);
+    multiply(buffer, sums);
     if constexpr (kBuffers == 1) block_barrier();
   }
 
