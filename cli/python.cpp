@@ -5,6 +5,7 @@
 #include <array>
 #include <cerrno>
 #include <climits>
+#include <cstdio>
 #include <cstring>
 
 #include "support/environment.h"
@@ -44,6 +45,7 @@ void continue_in_python(const std::vector<std::string>& words) {
   std::vector<const char*> argv{python.c_str(), "-c", kScript};
   for (const std::string& word : words) argv.push_back(word.c_str());
   argv.push_back(nullptr);
+  std::fflush(stdout);
   execvp(python.c_str(), const_cast<char* const*>(argv.data()));
   fail(ErrorKind::Environment, "this command needs Python, but {} can't be run: {}", python,
        std::strerror(errno));

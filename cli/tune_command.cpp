@@ -1,5 +1,6 @@
 // isobit tune: finds the fastest schedules for kernels, a workload or a model, and stores them.
 
+#include "ray.h"
 #include "selection.h"
 #include "support/error.h"
 #include "support/files.h"
@@ -16,6 +17,7 @@ void print_plan(const Workload& workload, bool as_json) {
 }
 
 ExitStatus run(const Arguments& arguments) {
+  if (arguments.has("--ray") && !arguments.has("--dry-run")) tune_on_ray(arguments);
   const SweepOptions options{
       .task = Task::Tune,
       .each = {.exhaustive = arguments.has("--exhaustive"), .retune = arguments.has("--retune")},
@@ -43,6 +45,7 @@ const Registration kTune(
                     {"--budget", "TIME", "Stop after this long; another run goes on from there"},
                     {"--exhaustive", "", "Time every candidate in full"},
                     {"--retune", "", "Measure again what the cache already has"},
+                    {"--ray", "ADDRESS", "Run on this Ray cluster, for each SKU that it has"},
                     {"--out", "FILE", "Also write these cases' table to a file"}}),
      run});
 

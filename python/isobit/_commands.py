@@ -1,5 +1,7 @@
 """The commands that the native program parses and then hands to Python (cli/python.h)."""
 
+import importlib.util
+import json
 import signal
 import sys
 from pathlib import Path
@@ -11,9 +13,15 @@ _ENVIRONMENT = 3
 
 
 def _run(command: str, *words: str) -> int:
-    model, target, gpus = words
-    pad_checkpoint(Path(model), Path(target), int(gpus))
-    return 0
+    if command == "pad":
+        model, target, gpus = words
+        pad_checkpoint(Path(model), Path(target), int(gpus))
+        return 0
+    if importlib.util.find_spec("ray") is None:
+        raise OSError(f"--ray needs Ray: {sys.executable} -m pip install 'isobit[ray]'")
+    from isobit import _ray
+
+    return _ray.tune(_ray.Request(**json.loads(Path(words[0]).read_bytes())))
 
 
 def main() -> int:
