@@ -21,7 +21,7 @@ _ROUNDS = 3
 def make_model(layers: int) -> Any:
     config = Qwen3MoeConfig(num_hidden_layers=layers, vocab_size=32000, norm_topk_prob=True)
     with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 def logit_errors(model: Any, prompt: torch.Tensor) -> dict[str, float]:

@@ -40,7 +40,7 @@ def start_gpu() -> None:
     """Moves to a stream that can be captured, or exits if there is no GPU."""
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
-    torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+    torch.cuda.set_stream(torch.cuda.Stream())
     torch.set_grad_enabled(False)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
 
@@ -77,7 +77,7 @@ def microseconds_per_call(
     events: dict[str, list[Any]] = {name: [] for name in graphs}
     for _ in range(rounds + 1):
         for name, graph in graphs.items():
-            start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             reset()
             flush.sum()
             flush.sum()

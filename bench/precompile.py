@@ -37,7 +37,8 @@ def in_parallel() -> Iterator[None]:
         mock.patch.object(driver.active, "get_current_target", return_value=target),
         multiprocessing.get_context("fork").Pool(workers) as pool,
     ):
-        pool.map(_compile, range(len(_jobs)), chunksize=1)
+        # A worker that dies never answers. What it left compiles when it is used.
+        pool.map_async(_compile, range(len(_jobs)), chunksize=1).wait(10 + 4 * len(_jobs) / workers)
     print(f"compiled {len(_jobs)} Triton kernels in {time.perf_counter() - start:.1f} s")
 
 

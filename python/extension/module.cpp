@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "dispatcher.h"
+#include "isobit/moe.h"
 #include "isobit/system.h"
 #include "isobit/tuning.h"
 
@@ -152,6 +153,26 @@ void bind_dispatcher(nb::module_& module) {
       .def("tune", &tune_plan);
 }
 
+void bind_moe(nb::module_& module) {
+  using Name = std::optional<std::string>;
+  static constexpr auto kDTypeOf = [](const Name& name) {
+    return name ? std::optional(dtype_named(*name)) : std::nullopt;
+  };
+  module.def(
+      "moe_source",
+      [](const std::string& activation, bool weight_on_input, const std::string& weights,
+         bool expert_map, const Name& w1_bias, const Name& w2_bias) {
+        return moe_source({activation, weight_on_input, dtype_named(weights), expert_map,
+                           kDTypeOf(w1_bias), kDTypeOf(w2_bias)});
+      },
+      "activation"_a, "weight_on_input"_a, "weights"_a, "expert_map"_a, "w1_bias"_a.none(),
+      "w2_bias"_a.none());
+  module.def(
+      "route_source",
+      [](const Name& bias, float scale) { return route_source(kDTypeOf(bias), scale); },
+      "bias"_a.none(), "scale"_a);
+}
+
 void bind_system(nb::module_& module) {
   module.def("version", &version);
   module.def("prometheus_stats", &prometheus_stats, "The counters in Prometheus' text format.");
@@ -182,5 +203,6 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate_error, compile_error);
   bind_kernel(module);
   bind_dispatcher(module);
+  bind_moe(module);
   bind_system(module);
 }

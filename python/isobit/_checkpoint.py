@@ -92,7 +92,7 @@ def _growths(entries: Mapping[str, Entry], config: dict[str, Any]) -> dict[str, 
     padding = _padding.Padding(config)
     growths = {
         name: growth
-        for name, entry in entries.items()
+        for name, entry in sorted(entries.items())
         if (growth := padding.growth(name, entry.shape, _DTYPES.get(entry.dtype, entry.dtype)))
     }
     # A tensor that the rules miss would leave a checkpoint that disagrees with its config.

@@ -60,6 +60,13 @@ def _get(config: Any, key: str) -> Any:
     return config.get(key) if isinstance(config, Mapping) else getattr(config, key, None)
 
 
+def _rule(name: str) -> tuple[int, Sequence[_Extent]] | None:
+    for pattern, axis, extents in _RULES:
+        if re.fullmatch(r"model\.layers\.\d+\." + pattern, name):
+            return axis, extents
+    return None
+
+
 def _values_per_element(name: str, axis: int, dtype: str) -> int:
     if name.endswith("weight_scale_inv"):
         return FP8_BLOCK
@@ -77,39 +84,37 @@ class Padding:
     def __init__(self, config: Any) -> None:
         self._config = config
         self._originals = _get(config, ORIGINALS) or {}
+        # Each o_proj's kind, as its weight showed it. Block scales may be too coarse to tell.
+        self._keys: dict[str, str] = {}
         if not isinstance(self._originals, Mapping):
             raise ValueError(f"config: {ORIGINALS} must map the padded sizes to their originals")
 
     def growth(self, name: str, shape: Sequence[int], dtype: str) -> Growth | None:
         """None if the tensor stays as it is. `dtype` is as PyTorch and NumPy name it."""
-        inner = re.fullmatch(r"model\.layers\.\d+\.(.+)", name) if self._originals else None
-        for pattern, axis, extents in _RULES if inner else ():
-            if inner and re.fullmatch(pattern, inner[1]):
-                return self._grow(
-                    name, shape, axis, extents, _values_per_element(name, axis, dtype)
-                )
-        return None
-
-    def _grow(
-        self, name: str, shape: Sequence[int], axis: int, extents: Sequence[_Extent], packing: int
-    ) -> Growth | None:
+        rule = _rule(name) if self._originals else None
+        if rule is None:
+            return None
+        axis, extents = rule
+        module, packing = name.rpartition(".")[0], _values_per_element(name, axis, dtype)
         choices = [
             (-(-sizes[0] // packing), Growth(axis, -(-sizes[1] // packing), extent.key))
             for extent in extents
             if (sizes := self._sizes(extent, name))
         ]
-        if not choices:
-            return None
         size = shape[axis] if axis < len(shape) else None
         fitting = [growth for original, growth in choices if original == size]
+        if not fitting:
+            if not choices or any(growth.size == size for _, growth in choices):
+                return None
+            wanted = " or ".join(str(original) for original, _ in choices)
+            raise ValueError(f"{name} is {list(shape)}, but the config makes axis {axis} {wanted}")
         if len({growth.size for growth in fitting}) > 1:
-            raise ValueError(f"{name}: its width {size} fits both an MLA and a linear layer")
-        if fitting:
-            return fitting[0] if fitting[0].size != size else None
-        if any(growth.size == size for _, growth in choices):
-            return None
-        wanted = " or ".join(str(original) for original, _ in choices)
-        raise ValueError(f"{name} is {list(shape)}, but the config makes its axis {axis} {wanted}")
+            fitting = [growth for growth in fitting if growth.key == self._keys.get(module)]
+            if not fitting:
+                raise ValueError(f"{name}: its width {size} fits both an MLA and a linear layer")
+        if name.endswith("o_proj.weight"):
+            self._keys[module] = fitting[0].key
+        return fitting[0] if fitting[0].size != size else None
 
     def _sizes(self, extent: _Extent, name: str) -> tuple[int, int] | None:
         """The original size and the padded one, or None if the model has no such extent."""

@@ -1,6 +1,17 @@
+import json
+
 import pytest
 import torch
-from helpers import ACTIVATIONS, DEVICE, assert_same_bits, launches, moe_inputs, randn, tensor
+from helpers import (
+    ACTIVATIONS,
+    DEVICE,
+    assert_same_bits,
+    launches,
+    moe_inputs,
+    randn,
+    run_command,
+    tensor,
+)
 
 import isobit
 from isobit import ops
@@ -156,3 +167,23 @@ WRONG = {
 def test_a_wrong_argument_is_named(message):
     with launches(0), pytest.raises(ValueError, match=message):
         ops.fused_experts(**GOOD | WRONG[message])
+
+
+def test_what_tune_model_stores_is_what_the_operations_look_up(tmp_path):
+    config = {
+        "model_type": "qwen3_moe",
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "hidden_size": 32,
+        "moe_intermediate_size": 16,
+        "norm_topk_prob": True,
+        "torch_dtype": "bfloat16",
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    done = run_command("tune", "--model", tmp_path, "--ep", 2, "--set", "T=4")
+    assert done.returncode == 0, done.stderr
+    x, w1, w2, _, _ = moe_inputs(tokens=4, experts=3, hidden=32, inner=16)
+    with isobit.tuning() as results:
+        routing = ops.route(randn(4, 6), 2)
+        ops.fused_experts(x, w1, w2, *routing, expert_map=tensor([0, 1, 2, -1, -1, -1]))
+    assert [result.cached for result in results] == [True, True]

@@ -7,21 +7,7 @@ from isobit import _core
 from isobit._dtypes import FLOATS, INDICES
 from isobit._frameworks import Tensor, is_traced, traced_ops
 from isobit._planning import Call, Layout, dispatch
-from isobit.ops._text import printed, shipped
-
-
-class _Activation(NamedTuple):
-    formula: str
-    gate_row: str = "i"
-    up_row: str = "I + i"
-
-
-_ACTIVATIONS = {
-    "silu": _Activation("silu({gate}) * {up}"),
-    "gelu": _Activation("gelu({gate}) * {up}"),
-    "gelu_tanh": _Activation("gelu_tanh({gate}) * {up}"),
-    "swigluoai": _Activation("swigluoai({gate}, {up})", "2*i", "2*i + 1"),
-}
+from isobit.ops._text import printed
 
 _NO_FP8 = "FP8 is not supported; dequantise the weights to bf16 or f16"
 
@@ -104,53 +90,24 @@ def _check(call: Call, layer: _Layer, global_experts: int) -> None:
         call.fail(f"global_num_experts is {global_experts!r}, but {expert_map or w1}")
 
 
-def _source(layer: _Layer, activation: _Activation, weight_on_input: bool) -> str:
-    """The shipped `moe` kernel with these options, and with the same roundings."""
-    expert, extras = "topk_ids[t, s]", ""
-    if layer.expert_map:
-        expert = f"(if 0 <= {expert} and {expert} < G then expert_map[{expert}] else -1)"
-        extras += ", expert_map: index[G]"
-    if layer.w1_bias:
-        extras += f", w1_bias: {layer.w1_bias.dtype}[E, 2*I]"
-    if layer.w2_bias:
-        extras += f", w2_bias: {layer.w2_bias.dtype}[E, H]"
-    weight = "topk_weights[t, s] * "
-    before, after = (weight, "") if weight_on_input else ("", weight)
-
-    def projection(row: str) -> str:
-        bias = f" + w1_bias[{expert}, {row}]" if layer.w1_bias else ""
-        return f"{before}dot(h: hidden_states[t, h], w1[{expert}, {row}, h]){bias}"
-
-    down_bias = f" + w2_bias[{expert}, h]" if layer.w2_bias else ""
-    return f"""\
-kernel fused_experts<F>(hidden_states: F[dyn T, H], w1: F[E, 2*I, H], w2: F[E, H, I],
-    topk_weights: {layer.weights.dtype}[T, S], topk_ids: index[T, S]{extras}) -> (out: F[T, H]) {{
-  let gate[t, s, i] = {projection(activation.gate_row)}
-  let up[t, s, i] = {projection(activation.up_row)}
-  let act[t, s, i] = F({activation.formula.format(gate="gate[t, s, i]", up="up[t, s, i]")})
-  let part[t, s, h] = F({after}(dot(i: act[t, s, i], w2[{expert}, h, i]){down_bias}))
-  out[t, h] = F(sum(s where 0 <= {expert} and {expert} < E: part[t, s, h]))
-}}
-"""
-
-
-def _kernel(layer: _Layer, activation: str, weight_on_input: bool) -> _core.Kernel:
-    # Tuning tables know the shipped kernel.
-    if (
-        activation == "silu"
-        and not weight_on_input
-        and layer.weights.dtype == "f32"
-        and all(extra is None for extra in (layer.expert_map, layer.w1_bias, layer.w2_bias))
-    ):
-        return shipped("moe")
-    return printed(_source(layer, _ACTIVATIONS[activation], weight_on_input))
+def _kernel(call: Call, layer: _Layer, activation: str, weight_on_input: bool) -> _core.Kernel:
+    biases = [bias.dtype if bias else None for bias in (layer.w1_bias, layer.w2_bias)]
+    try:
+        source = _core.moe_source(
+            str(activation),
+            bool(weight_on_input),
+            layer.weights.dtype,
+            bool(layer.expert_map),
+            *biases,
+        )
+    except ValueError as error:
+        call.fail(str(error))
+    return printed(source)
 
 
 def plan_experts(options: tuple[str, bool, int], *values: Tensor | None) -> _core.Plan:
     activation, weight_on_input, global_experts = options
     call = Call("fused_experts")
-    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
-        call.fail(f"activation must be one of {', '.join(_ACTIVATIONS)}, not {activation!r}")
     layer = _Layer(
         call.tensor("hidden_states", values[0]),
         call.tensor("w1", values[1]),
@@ -165,4 +122,4 @@ def plan_experts(options: tuple[str, bool, int], *values: Tensor | None) -> _cor
     x = layer.x
     out = call.optional("out", values[8], written=True) or call.allocate("out", x.shape, x)
     call.require_like(out, x.shape, x)
-    return call.plan(_kernel(layer, activation, weight_on_input), [*filter(None, layer), out])
+    return call.plan(_kernel(call, layer, activation, weight_on_input), [*filter(None, layer), out])

@@ -2,14 +2,13 @@
 
 import math
 import numbers
-import struct
 from typing import NamedTuple
 
 from isobit import _core
 from isobit._dtypes import FLOATS
 from isobit._frameworks import Tensor, is_traced, traced_ops
-from isobit._planning import Call, Layout, dispatch, merge_axes
-from isobit.ops._text import printed, shipped, with_row_axes
+from isobit._planning import Call, dispatch, merge_axes
+from isobit.ops._text import printed, with_row_axes
 
 _SCORINGS = ("softmax", "sigmoid")
 _LARGEST_F32 = 3.4028234e38
@@ -65,21 +64,6 @@ def _check(call: Call, options: _Options, experts: int) -> None:
         call.fail(f"scale must be a finite f32, not {options.scale!r}")
 
 
-def _source(bias: Layout | None, scale: float) -> str:
-    """The shipped kernel with its scale written in, and its bias retyped or left out."""
-    (scale_bits,) = struct.unpack("I", struct.pack("f", scale))
-    edits = {", scale: f32[]": "", "* scale": f"* from_bits({scale_bits})"}
-    if bias:
-        edits["bias: f32"] = f"bias: {bias.dtype}"
-    else:
-        edits |= {", bias: f32[E]": "", " + bias[e]": ""}
-    source = shipped("route").source
-    for old, new in edits.items():
-        assert source.count(old) == 1, f"route.kern has changed at {old!r}"
-        source = source.replace(old, new)
-    return source
-
-
 def plan_route(
     values: tuple[int, str, bool, int, int, float], logits_value: Tensor, bias_value: Tensor | None
 ) -> _core.Plan:
@@ -95,8 +79,9 @@ def plan_route(
         call.allocate("topk_ids", shape, "i32"),
     )
     logits, weights, ids = merge_axes(logits.rank - 1, (logits, 0), (weights, 0), (ids, 0))
+    source = _core.route_source(bias.dtype if bias else None, float(options.scale))
     kernel = printed(
-        with_row_axes(_source(bias, options.scale), logits.rank - 1),
+        with_row_axes(source, logits.rank - 1),
         K=shape[-1],
         SIGMOID=int(options.scoring == "sigmoid"),
         RENORMALIZE=int(bool(options.renormalize)),

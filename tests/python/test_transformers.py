@@ -1,0 +1,77 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import DEVICE
+
+import isobit
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("isobit.transformers")
+
+SMALL = {
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.1,
+}
+QWEN = transformers.Qwen3MoeConfig(**SMALL, num_experts=8, moe_intermediate_size=48)
+MIXTRAL = transformers.MixtralConfig(**SMALL, num_local_experts=4, intermediate_size=48)
+
+
+def make_model(config):
+    auto = transformers.AutoModelForCausalLM
+    return auto.from_config(config, experts_implementation="isobit").to(DEVICE).eval()
+
+
+def prompt():
+    return torch.randint(128, (2, 9), device=DEVICE)
+
+
+@pytest.mark.parametrize("config", [QWEN, MIXTRAL], ids=["qwen3-moe", "mixtral"])
+@torch.no_grad()
+def test_one_argument_switches_a_model_and_it_agrees_with_eager(config):
+    model, tokens = make_model(config), prompt()
+    before = isobit.stats()["launches"]
+    logits = model(tokens).logits
+    assert isobit.stats()["launches"] >= before + config.num_hidden_layers
+    model.set_experts_implementation("eager")
+    torch.testing.assert_close(logits, model(tokens).logits, rtol=1e-5, atol=1e-5)
+
+
+@torch.no_grad()
+def test_a_bf16_layer_is_as_near_the_f32_one_as_eager_is():
+    model = make_model(QWEN).bfloat16()
+    experts = model.model.layers[0].mlp.experts
+    x, weights = torch.randn(33, 64).to(model.device, model.dtype), torch.rand(33, 2)
+    ids, weights = torch.rand(33, 8).topk(2).indices.to(DEVICE), weights.to(x)
+    ours = experts(x, ids, weights)
+    model.set_experts_implementation("eager")
+    eager = experts(x, ids, weights)
+    exact = experts.float()(x.float(), ids, weights.float())
+    assert (ours - exact).norm() <= (eager - exact).norm()
+
+
+def test_training_is_an_error_and_not_a_lost_gradient():
+    logits = make_model(QWEN)(prompt()).logits
+    with pytest.raises(RuntimeError, match=r"isobit\.fused_experts"):
+        logits.sum().backward()
+
+
+def test_a_layer_that_computes_something_else_is_refused():
+    config = transformers.MixtralConfig(**SMALL, intermediate_size=8, hidden_act="relu")
+    with pytest.raises(ValueError, match="activation 'relu'"):
+        make_model(config)(prompt())
+
+
+def test_the_example_runs(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["transformers_moe.py"])
+    before = isobit.stats()["launches"]
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "transformers_moe.py"))
+    assert len(json.loads(capsys.readouterr().out.splitlines()[0])) == 11
+    assert isobit.stats()["launches"] > before
