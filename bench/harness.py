@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import random
 import re
 import statistics
 import time
@@ -75,8 +76,10 @@ def microseconds_per_call(
     # queues the replay, so no launch latency lies between the events.
     flush = torch.empty(_FLUSH_BYTES // 4, device="cuda")
     events: dict[str, list[Any]] = {name: [] for name in graphs}
+    order = random.Random(0)
     for _ in range(rounds + 1):
-        for name, graph in graphs.items():
+        # Under a power limit, a replay's clock depends on what ran before it.
+        for name, graph in order.sample(list(graphs.items()), len(graphs)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             reset()
             flush.sum()

@@ -80,6 +80,16 @@ def test_gather_reads_strided_buffers_and_indices(kind):
     assert_gathered(ops.gather_rows(indices, *buffers), indices, buffers)
 
 
+def test_more_buffers_than_a_launch_holds():
+    indices, buffers = tensor([2, 0]), [randn(3, 2) for _ in range(66)]
+    blanks = [torch.zeros_like(buffer) for buffer in buffers]
+    with launches(4):
+        rows = ops.gather_rows(indices, *buffers)
+        ops.scatter_rows(indices, *zip(rows, blanks, strict=True))
+    assert_gathered(rows, indices, buffers)
+    assert_gathered(rows, indices, blanks)
+
+
 def test_gathered_rows_are_new_storage():
     buffer = randn(4, 8)
     original = buffer.clone()

@@ -10,10 +10,15 @@ from isobit._planning import Call, Layout, dispatch, merge_axes
 from isobit.ops._text import as_copyable, axes, numbered, printed, shipped
 
 _SPEC_EXTRAS = ("topk_p", "topk_index", "output_tokens", "hidden_states")
+# A launch has room for 4 KiB of addresses, strides and sizes. More buffers take more launches.
+_MOST_BUFFERS = 64
 
 
 def gather_rows(indices: Tensor, *buffers: Tensor | None) -> tuple[Tensor, ...]:
     """`buffer[indices]` for each buffer, and None for None. An index out of range gives zeros."""
+    if len(buffers) > _MOST_BUFFERS:
+        first, rest = buffers[:_MOST_BUFFERS], buffers[_MOST_BUFFERS:]
+        return gather_rows(indices, *first) + gather_rows(indices, *rest)
     if is_traced(indices):
         return _traced_gather(indices, buffers)
     return dispatch(plan_gather, None, indices, *buffers)
@@ -42,10 +47,12 @@ def scatter_rows(indices: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:
             raise ValueError(f"scatter_rows: pairs[{number}] must be a tuple (rows, buffer)")
         if pair[0] is not None or pair[1] is not None:
             tensors += pair
-    if is_traced(indices):
-        traced_ops().scatter_rows(indices, tensors[0::2], tensors[1::2])
-    else:
-        dispatch(plan_scatter, None, indices, *tensors)
+    for start in range(0, len(tensors), 2 * _MOST_BUFFERS):
+        some = tensors[start : start + 2 * _MOST_BUFFERS]
+        if is_traced(indices):
+            traced_ops().scatter_rows(indices, some[0::2], some[1::2])
+        else:
+            dispatch(plan_scatter, None, indices, *some)
 
 
 def _traced_gather(indices: Tensor, buffers: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
