@@ -26,8 +26,7 @@ std::string current_commit() {
   return std::string(trim({line.data(), length}));
 }
 
-DeviceDescription description_of(DeviceId id) {
-  const std::vector<DeviceDescription> present = probe_devices();
+DeviceDescription description_of(DeviceId id, const std::vector<DeviceDescription>& present) {
   const auto found = std::ranges::find(present, id, &DeviceDescription::id);
   return found == present.end() ? DeviceDescription{id} : *found;
 }
@@ -49,7 +48,8 @@ ExitStatus run(const Arguments& arguments) {
     const std::string commit =
         arguments.has("--commit") ? arguments.text("--commit") : current_commit();
     write_file(arguments.text("--out"),
-               benchmark_json(workload, results, description_of(device), commit));
+               benchmark_json(workload, results, description_of(device, present_devices(arguments)),
+                              commit));
   }
   return status_of(results);
 }

@@ -58,10 +58,15 @@ std::vector<Option> sweep_options(Option::Count subject, const std::vector<Optio
       {"--shard", "I/N", "Only every Nth case, starting with the Ith"},
       {"--device", "DEVICE", "cpu, cuda[:N] or hip[:N]; repeat it for more", Option::Any},
       {"--timeout", "TIME", "When a schedule counts as hung (10s on a GPU, 5m on the host)"},
+      {"--in-process", "", "Use no worker process: for profilers and debuggers"},
       {"--verbose", "", "Show every schedule that was tried"},
       json_option()};
   options.insert(options.end(), own.begin(), own.end());
   return options;
+}
+
+std::vector<DeviceDescription> present_devices(const Arguments& arguments) {
+  return arguments.has("--in-process") ? devices() : probe_devices();
 }
 
 std::vector<DeviceId> chosen_devices(const Arguments& arguments, bool all_alike) {
@@ -71,7 +76,7 @@ std::vector<DeviceId> chosen_devices(const Arguments& arguments, bool all_alike)
     if (std::ranges::count(chosen, device) == 0) chosen.push_back(device);
   }
   if (!chosen.empty()) return chosen;
-  const std::vector<DeviceDescription> present = probe_devices();
+  const std::vector<DeviceDescription> present = present_devices(arguments);
   for (const DeviceDescription& device : present) {
     if (device.sku == present.front().sku && (all_alike || chosen.empty())) {
       chosen.push_back(device.id);

@@ -13,6 +13,9 @@ Option schedule_option();
 // KERNEL|WORKLOAD, and the options that all three commands take, followed by `own`.
 std::vector<Option> sweep_options(Option::Count subject, const std::vector<Option>& own);
 
+// Found in a way that leaves this process able to fork its workers.
+std::vector<DeviceDescription> present_devices(const Arguments& arguments);
+
 // Those of --device; or else the best device and, if `all_alike`, the others of its SKU.
 std::vector<DeviceId> chosen_devices(const Arguments& arguments, bool all_alike);
 

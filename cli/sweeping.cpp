@@ -138,7 +138,7 @@ std::vector<Result> run_and_show(const Arguments& arguments, const Workload& wor
   const bool as_json = arguments.has("--json");
   ResultTable table(workload, options.task, arguments.has("--verbose"));
   ProgressBar bar(workload.size());
-  options.isolate = true;
+  options.isolate = !arguments.has("--in-process");
   options.timeout_seconds = arguments.seconds("--timeout");
   options.each.schedule = arguments.text("--schedule");
   if (ProgressBar::is_visible()) {

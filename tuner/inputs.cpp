@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <numbers>
 #include <unordered_set>
@@ -63,17 +64,21 @@ void fill_values(const Recipe& recipe, const HostTensor& tensor) {
   const int64_t count = tensor.view().elements();
   std::vector<Word> pool(std::bit_ceil<uint64_t>(std::clamp<int64_t>(4 * count, 256, 65536)));
   for (size_t i = 0; i < pool.size(); ++i) pool[i] = static_cast<Word>(element(recipe, i));
-  parallel_for(ceil_div(count, 4), 1 << 16, [&](int64_t first, int64_t last) {
+  parallel_for(ceil_div(count, 4), 1 << 16, [&, count](int64_t first, int64_t last) {
     // Locals, because a store of bytes may alias anything else.
     Word* const values = static_cast<Word*>(tensor.view().data);
     const Word* const choices = pool.data();
     const uint64_t mask = pool.size() - 1;
     const uint64_t seed = ~recipe.seed;
-    const int64_t end = std::min(4 * last, count);
-    uint64_t random = 0;
-    for (int64_t i = 4 * first; i < end; ++i) {
-      random = i % 4 == 0 ? random_bits(seed, i) : random >> 16;
-      values[i] = choices[random & mask];
+    for (int64_t i = 4 * first; i < 4 * last; i += 4) {
+      const uint64_t random = random_bits(seed, i);
+      const std::array drawn{choices[random & mask], choices[random >> 16 & mask],
+                             choices[random >> 32 & mask], choices[random >> 48 & mask]};
+      if (i + 4 <= count) {
+        std::memcpy(values + i, drawn.data(), sizeof drawn);
+      } else {
+        std::copy_n(drawn.begin(), count - i, values + i);
+      }
     }
   });
 }

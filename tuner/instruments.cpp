@@ -7,6 +7,7 @@
 
 #include "runtime/specialization.h"
 #include "support/arithmetic.h"
+#include "support/thread_pool.h"
 
 namespace isobit::tuner {
 namespace {
@@ -36,6 +37,27 @@ kernel copy<W>(x: W[dyn N, K]) -> (y: W[N, K]) {
 }
 )";
 
+constexpr std::array<int64_t, 1> kManyRows{16384};
+
+codegen::Problem problem_of(std::string_view name, DType dtype, const Target& target) {
+  const Kernel kernel = Kernel::from_source(kSource, name, "<tuner>");
+  return runtime::specialize(runtime::definition_of(kernel), {{{"K", kRow}}, {{"W", dtype}}},
+                             target)
+      .problem;
+}
+
+// A one-stage kernel under each of its most promising schedules.
+std::vector<std::optional<runtime::Pipeline>> variants_of(std::string_view name,
+                                                          runtime::Device& device, size_t limit) {
+  const codegen::Problem problem = problem_of(name, DType::F32, device.target());
+  const auto schedules = codegen::stage_schedules(problem, 0, kManyRows);
+  std::vector<std::optional<runtime::Pipeline>> variants(std::min(schedules.size(), limit));
+  parallel_for(std::ssize(variants), [&](int64_t i) {
+    variants[i].emplace(device, problem, codegen::Schedule{schedules[i]});
+  });
+  return variants;
+}
+
 // Room for `bytes` of f32 rows, and after them for the sums of the rows.
 runtime::Buffer readable_memory(runtime::Device& device, int64_t bytes) {
   runtime::Buffer memory(device, bytes + bytes / kRow);
@@ -49,14 +71,9 @@ const runtime::Pipeline& Instruments::pipeline(std::string_view name, DType dtyp
   if (const auto found = pipelines_.find({name, dtype}); found != pipelines_.end()) {
     return found->second;
   }
-  const Kernel kernel = Kernel::from_source(kSource, name, "<tuner>");
-  const codegen::Problem problem =
-      runtime::specialize(runtime::definition_of(kernel), {{{"K", kRow}}, {{"W", dtype}}},
-                          device_.target())
-          .problem;
-  const std::array<int64_t, 1> many_rows{16384};
+  const codegen::Problem problem = problem_of(name, dtype, device_.target());
   return pipelines_
-      .try_emplace({name, dtype}, device_, problem, codegen::default_schedule(problem, many_rows))
+      .try_emplace({name, dtype}, device_, problem, codegen::default_schedule(problem, kManyRows))
       .first->second;
 }
 
@@ -94,17 +111,18 @@ void Instruments::evict_cache() {
 
 double Instruments::best_microseconds(std::string_view name, const runtime::Buffer& memory,
                                       int64_t bytes) {
-  const runtime::Pipeline& kernel = pipeline(name, DType::F32);
+  const bool is_host = device_.info().id.kind == DeviceKind::Cpu;
   // Several passes, so that the cost of starting a graph vanishes.
-  const int passes = device_.info().id.kind == DeviceKind::Cpu ? 1 : 8;
-  const auto recording = device_.record([&](runtime::Stream stream) {
-    for (int i = 0; i < passes; ++i) {
-      run(kernel, memory.data(), memory.data() + bytes, bytes, stream);
-    }
-  });
-  device_.synchronize(nullptr);
+  const int passes = is_host ? 1 : 4;
   double best = std::numeric_limits<double>::infinity();
-  for (int i = 0; i < 4; ++i) best = std::min(best, recording->replay() / passes);
+  for (const auto& kernel : variants_of(name, device_, is_host ? 1 : 8)) {
+    const auto recording = device_.record([&](runtime::Stream stream) {
+      for (int i = 0; i < passes; ++i) {
+        run(*kernel, memory.data(), memory.data() + bytes, bytes, stream);
+      }
+    });
+    for (int i = 0; i < 4; ++i) best = std::min(best, recording->replay() / passes);
+  }
   return best;
 }
 

@@ -7,27 +7,40 @@
 namespace isobit::tuner {
 namespace {
 
-constexpr size_t kFinalists = 6;
+constexpr size_t kFinalists = 8;
 constexpr double kFinalistsWithin = 1.15;  // Of the best first time.
 constexpr int kFinalRounds = 5;
-constexpr int kDuelRounds = 15;
+
+constexpr size_t kShortDuel = 10;
+constexpr size_t kLongDuel = 40;
 constexpr double kLeastGain = 0.005;
-constexpr int kOutliers = 2;
+constexpr double kGainWorthALongDuel = 0.02;
+
+// In this order a drift cancels, and so does the heat that each leaves for the next.
+double gain_in_one_round(size_t challenger, const Measure& measure) {
+  double incumbent_time = measure(0);
+  const double challenger_time = measure(challenger) + measure(challenger);
+  incumbent_time += measure(0);
+  return std::log(incumbent_time / challenger_time);
+}
+
+// About four standard errors of the median under normal noise, unmoved by one outlier in ten.
+double uncertainty_of(std::vector<double> values) {
+  const double middle = median(values);
+  for (double& value : values) value = std::abs(value - middle);
+  std::ranges::sort(values);
+  return 3.6 * values[values.size() * 9 / 10 - 1] / std::sqrt(values.size());
+}
 
 // Fresh measurements, because the ones that picked the challenger flatter it.
 bool beats_incumbent(size_t challenger, const Measure& measure) {
   std::vector<double> gains;
-  for (int round = 0; round < kDuelRounds; ++round) {
-    const bool incumbent_first = round % 2 == 0;
-    const double first = measure(incumbent_first ? 0 : challenger);
-    const double second = measure(incumbent_first ? challenger : 0);
-    gains.push_back(std::log(incumbent_first ? first / second : second / first));
-  }
-  const double gain = median(gains);
-  for (double& value : gains) value = std::abs(value - gain);
-  std::ranges::sort(gains);
-  // For normal noise this deviation is about four standard errors of the median.
-  return gain > kLeastGain + gains[kDuelRounds - 1 - kOutliers];
+  while (gains.size() < kShortDuel) gains.push_back(gain_in_one_round(challenger, measure));
+  // So few rounds may understate the noise by half.
+  if (median(gains) > kLeastGain + 2 * uncertainty_of(gains)) return true;
+  if (median(gains) < kGainWorthALongDuel) return false;
+  while (gains.size() < kLongDuel) gains.push_back(gain_in_one_round(challenger, measure));
+  return median(gains) > kLeastGain + uncertainty_of(gains);
 }
 
 }  // namespace

@@ -98,7 +98,7 @@ double Stopwatch::microseconds(runtime::Recording& recording) const {
   }
   // The host's cache is shared with other programs, and emptying it takes longer than most calls.
   if (!is_host(fixture_)) instruments_.evict_cache();
-  fixture_.device().synchronize(nullptr);
+  // The replay is queued behind that, so the time that the host takes to start it doesn't count.
   return recording.replay() / calls();
 }
 

@@ -15,7 +15,7 @@ using codegen::Schedule;
 // How far down the model's ranking the search goes in each stage, unless it is exhaustive.
 constexpr size_t kCandidatesPerStage = 32;
 constexpr size_t kCandidatesInTable = 16;
-constexpr int kReportedRounds = 7;
+constexpr int kReportedRounds = 10;
 constexpr int kReplaysPerRepetition = 3;
 
 // For each stage, its schedules in the model's order, the default first.
@@ -158,10 +158,8 @@ class Job {
     const auto times = interleaved_medians(
         winner == baseline ? std::vector<size_t>{0} : std::vector<size_t>{0, 1}, kReportedRounds,
         [&](size_t i) { return trials.microseconds(i == 0 ? winner : baseline); });
-    // A gain that doesn't show again was noise.
-    const bool holds = times.front() < times.back();
-    result_.schedule = codegen::to_string(holds ? winner : baseline);
-    result_.microseconds = holds ? times.front() : times.back();
+    result_.schedule = codegen::to_string(winner);
+    result_.microseconds = times.front();
     result_.default_microseconds = times.back();
     trials.set_time(winner, times.front());
     trials.set_time(baseline, times.back());

@@ -142,7 +142,7 @@ TEST_F(Commands, BenchWritesGoogleBenchmarkJson) {
 }
 
 TEST_F(Commands, CacheVerifyFindsADamagedBinaryAndPruneRemovesIt) {
-  output_of("check " + kSilu + " --set T=1");
+  output_of("check " + kSilu + " --set T=1 --in-process");
   output_of("cache verify");
   write_file(json_of("cache list")["entries"].at(0)["path"], "damaged");
   EXPECT_EQ(run("cache verify").status, 1);

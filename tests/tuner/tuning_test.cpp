@@ -240,6 +240,7 @@ TEST(Race, TheIncumbentStaysUnlessAGainStandsOutFromTheNoise) {
   EXPECT_EQ(upsets(0.99, 0.03), 0);
   EXPECT_EQ(upsets(0.99, 0.001), 200);
   EXPECT_EQ(upsets(0.85, 0.03), 200);
+  EXPECT_GE(upsets(0.95, 0.06), 170);
 }
 
 TEST(Race, ASlowContestantIsMeasuredOnceUnlessTheRaceIsExhaustive) {
