@@ -9,7 +9,7 @@
 namespace isobit::codegen::map {
 namespace {
 
-constexpr size_t kMostCandidates = 20;
+constexpr size_t kMostCandidates = 16;
 // The model can't tell what cache hints will do, so this many of the best are tried with them too.
 constexpr size_t kStreamedCandidates = 2;
 
@@ -20,10 +20,10 @@ std::vector<Knobs> knobs_to_try(const Problem& problem, bool shares_rows) {
       target.vendor == Vendor::Nvidia &&
       std::ranges::any_of(problem.layouts, [](Layout layout) { return layout.alignment < 8; });
   std::vector<Knobs> all;
-  for (const int threads : {128, 256, 64, 512, 1024}) {
+  for (int threads = 128; threads <= (shares_rows ? 1024 : 512); threads *= 2) {
     const int most = shares_rows ? threads : target.wave;
-    for (int group = most; group >= (shares_rows ? 4 : most); group /= 2) {
-      for (const int unroll : {1, 2, 4, 8}) {
+    for (int group = most; group >= (shares_rows ? 4 : most / 2); group /= 2) {
+      for (const int unroll : {1, 2, 4, 8, 16}) {
         for (const int vector : {16, 8, 4}) {
           all.push_back({vector, unroll, 0, threads, group});
         }
@@ -104,11 +104,9 @@ std::vector<Candidate> find_candidates(const Problem& problem, int stage,
   candidates.resize(std::min(candidates.size(), kMostCandidates));
   if (problem.target.vendor != Vendor::Nvidia) return candidates;
   for (size_t i = 0, count = std::min(candidates.size(), kStreamedCandidates); i < count; ++i) {
-    for (const int stream : {1, 2, 3}) {
-      Knobs knobs = read_knobs(candidates[i].schedule, problem.target).value();
-      knobs.stream = stream;
-      candidates.push_back({to_schedule(knobs, problem.target), candidates[i].cost * 1.01});
-    }
+    Knobs knobs = read_knobs(candidates[i].schedule, problem.target).value();
+    knobs.stream = 1;
+    candidates.push_back({to_schedule(knobs, problem.target), candidates[i].cost * 1.01});
   }
   return candidates;
 }

@@ -9,19 +9,24 @@ namespace {
 using language::NodeId;
 using language::Op;
 
-// An H100's figures, for one SM. Other GPUs rank their schedules much alike.
+// For one SM, fitted to timings of the shipped kernels on sm_90. Other GPUs use them too.
 constexpr double kCyclesPerMicrosecond = 1750;
-constexpr double kBytesPerCycle = 13;       // When all the SMs share the memory's bandwidth.
-constexpr double kBytesPerCycleAlone = 48;  // When few do.
-constexpr double kRoundTripCycles = 900;
-constexpr double kBlockStartCycles = 100;
-constexpr double kBarrierCycles = 60;
-constexpr double kShuffleCycles = 25;
+constexpr double kBytesPerCycle = 18;        // When all the SMs share the memory's bandwidth.
+constexpr double kBytesPerCycleAlone = 100;  // When few do.
+constexpr double kRoundTripCycles = 310;
+constexpr double kBlockStartCycles = 135;
+constexpr double kBarrierCycles = 20;
+constexpr double kShuffleCycles = 8;
+constexpr double kIssueCycles = 0.56;  // For each node of the IR; many cost nothing.
+constexpr double kDependentCycles = 1.2;
+constexpr double kIdleBlocks = 0.36;  // A block's place stays empty until its slowest wave ends.
+constexpr double kBaseRegisters = 34;
+constexpr double kRegistersPerByte = 0.16;
 constexpr double kSchedulers = 4;
 constexpr double kResidentThreads = 2048;
 constexpr double kResidentBlocks = 32;
 constexpr double kRegisters = 65536;
-constexpr double kLaunchMicroseconds = 1;
+constexpr double kLaunchMicroseconds = 0.6;
 
 constexpr double kHostOperationsPerMicrosecond = 6000;
 
@@ -55,26 +60,43 @@ class PartModel {
   Effort thread() const {
     constexpr double kIndexing = 24;
     const Tiling& tiling = part_.tiling;
-    const auto column = nest_.scope(Nest::kColumn).variable;
+
     Effort effort = turn(Nest::kRow, 1, tiling.group, {});
-    Effort vector = turn(Nest::kColumn, tiling.width, 1, column);
-    vector.add(access(part_.store.tensor, part_.store.indices, tiling.width, column), 1);
+    Effort vector = column_turn(tiling.width);
 
     const double steps = count(tiling.steps);
     const double vectors = steps * tiling.unroll;
     const double slots = count(tiling.chunks) * vectors * tiling.group * tiling.width;
-    const double used = (column ? count(nest_.extent(Nest::kColumn)) : 1) / std::max(slots, 1.0);
+    const double used = count(tiling.columns) / std::max(slots, 1.0);
     vector.bytes *= used;
     effort.add(vector, vectors);
     effort.instructions += kIndexing;
     effort.in_flight += vector.in_flight * tiling.unroll;
+    // The columns' reductions run one after another, and their plain loads all together.
+    if (!nest_.scope(Nest::kColumn).reductions.empty()) vector.stalls *= tiling.unroll;
     // With one step, the columns' loads overlap the row's reductions.
     const bool overlaps = steps == 1 && !nest_.scope(Nest::kRow).reductions.empty();
     effort.stalls += overlaps ? 0 : vector.stalls * steps;
+    if (tiling.fringe > 0) {
+      // A whole wave waits for the few threads that have a share.
+      const double rounds =
+          std::max(tiling.fringe, target_.wave) / (count(tiling.chunks) * tiling.group);
+      const Effort single = column_turn(1);
+      effort.instructions += rounds * single.instructions;
+      effort.stalls += rounds * single.stalls;
+      effort.bytes += vector.bytes * vectors * tiling.fringe / count(tiling.columns);
+    }
     return effort;
   }
 
  private:
+  Effort column_turn(int width) const {
+    const auto column = nest_.scope(Nest::kColumn).variable;
+    Effort effort = turn(Nest::kColumn, width, 1, column);
+    effort.add(access(part_.store.tensor, part_.store.indices, width, column), 1);
+    return effort;
+  }
+
   Effort access(language::TensorId tensor, std::span<const NodeId> indices, int width,
                 std::optional<language::VarId> along) const {
     constexpr double kAddressing = 4;
@@ -90,8 +112,8 @@ class PartModel {
     }
     const double held = std::max(bytes, 4.0);
     if (target_.vendor != Vendor::Nvidia) return {std::ceil(bytes / 16) + kAddressing, bytes, held};
-    if (knobs_.realign && bytes >= 16 && (layout.alignment < 8 || part_.tiling.peels)) {
-      constexpr double kRealigning = 40;
+    if (knobs_.realign && bytes >= 16 && (layout.alignment < 8 || part_.tiling.fringe > 0)) {
+      constexpr double kRealigning = 20;
       return {kRealigning, bytes * 1.02, held + 16};
     }
     const double piece = std::min<double>(bytes, layout.alignment);
@@ -135,7 +157,7 @@ class PartModel {
     effort.in_flight += leaf.in_flight * std::min<double>(leaves, shape.unroll);
     effort.stalls += leaf.stalls * std::ceil(leaves / shape.unroll);
     effort.stalls += kShuffleCycles * std::log2(std::min(shape.threads, target_.wave));
-    if (shape.threads > target_.wave) effort.stalls += 2 * kBarrierCycles + shape.threads / 8.0;
+    if (shape.threads > target_.wave) effort.stalls += 2 * kBarrierCycles + shape.threads / 16.0;
   }
 
   const Part& part_;
@@ -147,25 +169,24 @@ class PartModel {
   std::span<const int64_t> dyn_;
 };
 
-// The busiest SM is held back by the slowest of these, and a little by the others.
+// The busiest SM is held back by the slowest of four limits, and a little by the others.
 double gpu_cycles(const Effort& thread, double blocks, int threads, const Target& target) {
   const double own = std::ceil(blocks / target.processors);
-  const double waves = own * threads / target.wave;
-  const double registers = 20 + thread.in_flight / 4;
-  const double resident =
-      std::clamp(std::floor(std::min(kResidentThreads, kRegisters / registers) / threads), 1.0,
-                 kResidentBlocks);
-  const double bytes = thread.bytes * threads;
+  const double registers = kBaseRegisters + kRegistersPerByte * thread.in_flight;
+  const double room = std::min(kResidentThreads, kRegisters / registers) / threads;
+  const double resident = std::clamp(std::floor(room), 1.0, kResidentBlocks);
+  const double rounds = std::max(own / resident * (1 + kIdleBlocks / resident), 1.0);
 
   const double memory =
-      std::max(blocks / target.processors / kBytesPerCycle, own / kBytesPerCycleAlone) * bytes;
-  const double issue = std::ceil(waves / kSchedulers) * thread.instructions;
-  const double latency = std::max(own / resident, 1.0) * (thread.stalls + 3 * thread.instructions);
+      std::max(blocks / target.processors / kBytesPerCycle, own / kBytesPerCycleAlone) *
+      thread.bytes * threads;
+  const double issue =
+      std::ceil(own * threads / target.wave / kSchedulers) * thread.instructions * kIssueCycles;
+  const double latency = rounds * (thread.stalls + thread.instructions * kDependentCycles);
   const double starts = own * kBlockStartCycles;
   // Past what a thread may have, the loads can't all be in flight.
   const double spills = registers > std::min(kRegisters / threads, 128.0) ? 2 : 1;
-  return spills * std::cbrt(std::pow(memory, 3) + std::pow(issue, 3) + std::pow(latency, 3) +
-                            std::pow(starts, 3));
+  return spills * std::hypot(std::hypot(memory, issue), std::hypot(latency, starts));
 }
 
 }  // namespace

@@ -70,73 +70,94 @@ class PartEmitter {
     const auto add_columns = [&](Value step) {
       for (int i = 0; i < tiling_.unroll; ++i) frames.push_back(column_frame(row, step, i));
     };
+    const auto columns = [&] { return std::span(frames).subspan(1); };
     if (steps.constant == 1) {
       // Run together, the columns' loads are issued ahead of the row's reductions.
       add_columns(chunk);
       e_.run(frames);
-      return store(std::span(frames).subspan(1));
+      store(columns());
+    } else {
+      e_.run(frames);
+      memory_.open(item);
+      const Value first = b_.arith("muli", chunk, steps.value);
+      const Value last = b_.arith("minsi", b_.arith("addi", first, steps.value),
+                                  memory_.extent(tiling_.row_steps).value);
+      b_.loop(first, last, [&](Value step) {
+        add_columns(step);
+        e_.run(columns());
+        store(columns());
+      });
     }
-    e_.run(frames);
-    memory_.open(item);
-    const Value first = b_.arith("muli", chunk, steps.value);
-    b_.loop(first, b_.arith("addi", first, steps.value), [&](Value step) {
-      add_columns(step);
-      e_.run(std::span(frames).subspan(1));
-      store(std::span(frames).subspan(1));
-    });
+    if (tiling_.fringe > 0) emit_fringe(row, chunk);
   }
+
+  Lanes member() const { return {b_.arith("andi", e_.thread, tiling_.group - 1)}; }
 
   // The thread's i-th vector in a step, which is counted from the start of the row.
   Frame column_frame(const Frame& row, Value step, int i) const {
     Frame frame{Nest::kColumn, &row, tiling_.width, 1, row.active};
-    const Lanes member{b_.arith("andi", e_.thread, tiling_.group - 1)};
     if (!column_) {
-      frame.active = math_.narrow(frame.active, math_.apply(Op::Equal, member, math_.integer(0)));
+      frame.active = math_.narrow(frame.active, math_.apply(Op::Equal, member(), math_.integer(0)));
       return frame;
     }
     const Lanes turn = math_.scale_add({step}, tiling_.unroll, math_.integer(i));
-    Lanes column = math_.apply(Op::Mul, math_.scale_add(turn, tiling_.group, member),
+    Lanes column = math_.apply(Op::Mul, math_.scale_add(turn, tiling_.group, member()),
                                math_.integer(tiling_.width));
     column.step = tiling_.width > 1 ? 1 : 0;
-    if (tiling_.peels) {
-      column = math_.apply(Op::Sub, column, row_misalignment(row));
-      if (i == 0) {
-        frame.active =
-            math_.narrow(frame.active, math_.apply(Op::LessEqual, math_.integer(0), column));
-      }
-    }
-    const Lanes columns = memory_.extent(e_.nest.extent(Nest::kColumn));
+    const Lanes columns = memory_.extent(tiling_.columns);
     if (!is_always_inside(i, columns)) {
       frame.active = math_.narrow(frame.active, math_.apply(Op::Less, column, columns));
+    }
+    if (tiling_.fringe > 0) {
+      column = math_.apply(Op::Add, column, leading_fringe(row));
+      frame.active.has_margins = true;
     }
     frame.variables[*column_] = column;
     return frame;
   }
 
   bool is_always_inside(int i, const Lanes& columns) const {
-    const auto chunks = launch_.program->constant(tiling_.chunks);
-    const auto steps = launch_.program->constant(tiling_.steps);
-    if (!chunks || !steps) return false;
-    const int64_t last_turn = (*chunks * *steps - 1) * tiling_.unroll + i;
+    const auto steps = launch_.program->constant(tiling_.row_steps);
+    if (!steps) return false;
+    const int64_t last_turn = (*steps - 1) * tiling_.unroll + i;
     return (last_turn + 1) * tiling_.group * tiling_.width <= columns.constant;
   }
 
-  Lanes row_misalignment(const Frame& row) const {
-    std::vector<Lanes> indices;
-    indices.reserve(store_.variables.size());
+  // The columns before the row's first vector.
+  Lanes leading_fringe(const Frame& row) const {
+    std::vector<Lanes> start;
+    start.reserve(store_.variables.size());
     for (const language::VarId variable : store_.variables) {
-      indices.push_back(variable == column_ ? math_.integer(0) : row.variables.at(variable));
+      start.push_back(variable == column_ ? math_.integer(0) : row.variables.at(variable));
     }
-    return memory_.misalignment(math_, std::move(indices));
+    return math_.apply(Op::Sub, math_.integer(2 * tiling_.width),
+                       memory_.misalignment(math_, std::move(start)));
+  }
+
+  // The row's first threads take a column each, in as many rounds as they need.
+  void emit_fringe(const Frame& row, Value chunk) {
+    const int64_t threads = launch_.program->constant(tiling_.chunks).value() * tiling_.group;
+    const Value first = math_.scale_add({chunk}, tiling_.group, member()).value;
+    const Value left = b_.arith("subi", b_.index(tiling_.fringe + threads - 1), first);
+    b_.loop(b_.index(0), b_.arith("divui", left, threads), [&](Value round) {
+      const Value slot = b_.arith("addi", first, b_.arith("muli", round, threads));
+      const Value leads = b_.compare(IntCompare::Less, slot, leading_fringe(row).value);
+      const Value trailing = b_.arith("addi", slot, memory_.extent(tiling_.columns).value);
+      Frame frame{Nest::kColumn, &row, 1, 1, row.active};
+      frame.variables[*column_] = {b_.select(leads, slot, trailing)};
+      e_.run({&frame, 1});
+      store({&frame, 1});
+    });
   }
 
   void store(std::span<const Frame> frames) {
     const std::vector<Literal> condition = e_.nest.conjuncts({store_.condition});
     for (const Frame& frame : frames) {
+      const LaneMath math = e_.math(frame.width);
       std::vector<Lanes> indices = e_.values(frame, store_.indices);
       const Mask mask =
-          memory_.check(math_, store_.tensor, indices, store_.checked, e_.mask(frame, condition));
-      memory_.store(math_, std::move(indices), e_.value(frame, store_.value), mask);
+          memory_.check(math, store_.tensor, indices, store_.checked, e_.mask(frame, condition));
+      memory_.store(math, std::move(indices), e_.value(frame, store_.value), mask);
     }
   }
 

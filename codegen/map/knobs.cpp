@@ -7,7 +7,7 @@ namespace isobit::codegen::map {
 namespace {
 
 struct Knob {
-  // A switch has small values, and is left out of a schedule when it is 0.
+  // A switch is left out of a schedule when it is 0.
   enum Kind { Switch, Count, PowerOfTwo };
 
   std::string_view name;
@@ -31,7 +31,7 @@ constexpr Knob kKnobs[] = {
     {"threads", &Knobs::threads, Knob::PowerOfTwo, 1024, 0},
     {"group", &Knobs::group, Knob::PowerOfTwo, 1024, 0},
     {"realign", &Knobs::realign, Knob::Switch, 1, 0},
-    {"stream", &Knobs::stream, Knob::Switch, 3, 0},
+    {"stream", &Knobs::stream, Knob::Switch, 1, 0},
 };
 
 }  // namespace

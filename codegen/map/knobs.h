@@ -11,8 +11,6 @@ namespace isobit::codegen::map {
 inline constexpr std::string_view kRouteName = "map";
 
 struct Knobs {
-  enum Stream { kStreamLoads = 1, kStreamStores = 2 };
-
   int vector = 16;  // Bytes that a thread stores at once.
   int unroll = 1;   // Vectors that a thread has in flight.
   // Scatters find their winners with a table and two more launches, not by scanning the indices.
@@ -21,7 +19,7 @@ struct Knobs {
   int threads = 128;
   int group = 32;   // Threads that share a row. The block has threads / group rows.
   int realign = 0;  // Misaligned rows use 16-byte accesses too, and shift in registers.
-  int stream = 0;   // Which vectors the caches should drop first.
+  int stream = 0;   // Caches drop the vectors first.
 
   friend bool operator==(const Knobs&, const Knobs&) = default;
 };

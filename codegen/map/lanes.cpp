@@ -54,22 +54,40 @@ Value LaneMath::expand(const Lanes& lanes) const {
 }
 
 Value LaneMath::lane(const Lanes& lanes, Value which) const {
-  if (lanes.step == 0) return b_.extract(lanes.value, which);
-  return b_.arith("addi", lanes.value, b_.arith("muli", which, lanes.step));
+  if (lanes.monotone) return lanes.monotone(which);
+  if (lanes.step != 0) return b_.arith("addi", lanes.value, b_.arith("muli", which, lanes.step));
+  if (lanes.value.type.bits > 1) return b_.extract(lanes.value, which);
+  // As bytes, which unlike bits can be indexed by a variable cheaply.
+  return b_.resize(b_.extract(b_.resize(lanes.value, 8), which), 1);
 }
 
-Mask LaneMath::narrow(const Mask& mask, const Lanes& condition) const {
-  const Value value = condition.value;
-  if (!condition.is_vector()) return {b_.both(mask.uniform, value), mask.lanes, mask.whole};
-  const Value lanes = b_.both(mask.lanes, value);
-  if (!condition.monotone) {
-    const Value all = b_.intrinsic("vector.reduce.and", {value}, kBool);
-    return {mask.uniform, lanes, b_.both(mask.whole, all)};
+Mask LaneMath::narrow(Mask mask, const Lanes& condition) const {
+  if (!condition.is_vector()) {
+    mask.uniform = b_.both(mask.uniform, condition.value);
+    return mask;
   }
-  const Value first = b_.extract(value, 0);
-  const Value last = b_.extract(value, width_ - 1);
-  return {b_.both(mask.uniform, b_.arith("ori", first, last)), lanes,
-          b_.both(mask.whole, b_.both(first, last))};
+  mask.conditions.push_back(condition);
+  if (!condition.monotone) {
+    mask.whole = b_.both(mask.whole, b_.intrinsic("vector.reduce.and", {condition.value}, kBool));
+    return mask;
+  }
+  const Value first = lane(condition, b_.index(0));
+  const Value last = lane(condition, b_.index(width_ - 1));
+  mask.uniform = b_.both(mask.uniform, b_.arith("ori", first, last));
+  mask.whole = b_.both(mask.whole, b_.both(first, last));
+  return mask;
+}
+
+Value LaneMath::holds_in(const Mask& mask, Value which) const {
+  Value all;
+  for (const Lanes& condition : mask.conditions) all = b_.both(all, lane(condition, which));
+  return all;
+}
+
+Value LaneMath::holds_in_any(const Mask& mask) const {
+  Value all;
+  for (const Lanes& condition : mask.conditions) all = b_.both(all, condition.value);
+  return all ? b_.intrinsic("vector.reduce.or", {all}, kBool) : all;
 }
 
 Value LaneMath::widen(Value element, DType dtype) const {
@@ -121,6 +139,18 @@ bool LaneMath::stays_between_multiples(const Lanes& lanes, int64_t multiple) con
   return 0 <= last && last < interval;
 }
 
+Lanes LaneMath::compare_ramps(Op op, const Lanes& a, const Lanes& b) const {
+  const int64_t modulus = std::min(a.modulus, b.modulus);
+  const int64_t residue = a.residue - b.residue - (op == Op::LessEqual ? 1 : 0);
+  if (stays_between_multiples(ramp({}, a.step - b.step, modulus, residue), modulus)) {
+    return {apply_to_integers(op, {a.value, b.value})};
+  }
+  return {.value = apply_to_integers(op, {expand(a), expand(b)}),
+          .monotone = [math = *this, op, a, b](Value which) {
+            return math.apply_to_integers(op, {math.lane(a, which), math.lane(b, which)});
+          }};
+}
+
 // The operations on scalar Ints whose result needs no vector, or whose low bits are known.
 std::optional<Lanes> LaneMath::apply_to_ramps(Op op, const Lanes& a, const Lanes& b) const {
   const auto first = [&] { return apply_to_integers(op, {a.value, b.value}); };
@@ -145,12 +175,8 @@ std::optional<Lanes> LaneMath::apply_to_ramps(Op op, const Lanes& a, const Lanes
       if (op == Op::Div) return Lanes{first()};
       return ramp(first(), a.step, std::gcd(a.modulus, *b.constant), a.residue);
     case Op::Less:
-    case Op::LessEqual: {
-      const int64_t strict = op == Op::LessEqual ? 1 : 0;
-      const Lanes difference = ramp({}, a.step - b.step, common, a.residue - b.residue - strict);
-      if (stays_between_multiples(difference, common)) return Lanes{first()};
-      return Lanes{.value = apply_to_integers(op, {expand(a), expand(b)}), .monotone = true};
-    }
+    case Op::LessEqual:
+      return compare_ramps(op, a, b);
     default:
       break;
   }
@@ -175,7 +201,11 @@ Lanes LaneMath::apply(Op op, std::span<const Lanes> operands) const {
   for (const Lanes& operand : operands) values.push_back(uniform ? operand.value : expand(operand));
   if (op == Op::Select) return {b_.select(values[0], values[1], values[2])};
   if (last.value.type.kind == Type::Float) return {apply_to_floats(op, values)};
-  return {.value = apply_to_integers(op, values), .monotone = op == Op::Not && last.monotone};
+  Lanes result{apply_to_integers(op, values)};
+  if (op == Op::Not && last.monotone) {
+    result.monotone = [&b = b_, at = last.monotone](Value which) { return b.negate(at(which)); };
+  }
+  return result;
 }
 
 Lanes LaneMath::apply(Op op, const Lanes& a, const Lanes& b) const {

@@ -22,7 +22,9 @@ struct Lanes {
   int64_t modulus = 1;
   int64_t residue = 0;
   std::optional<int64_t> constant;
-  bool monotone = false;  // Of a vector of Bools: it changes at most once along the lanes.
+  // Of a vector of Bools that changes at most once along the lanes: emits one lane on its own. Only
+  // vectors at an edge need more than the first and the last.
+  std::function<Value(Value)> monotone;
 
   bool is_vector() const { return value.type.lanes > 1; }
   bool is_uniform() const { return !is_vector() && step == 0; }
@@ -30,9 +32,11 @@ struct Lanes {
 
 // The lanes that take part. A missing value stands for true.
 struct Mask {
-  Value uniform;  // If false, none does.
-  Value lanes;
-  Value whole;  // Whether all of `lanes` are true.
+  Value uniform;                  // If false, none does.
+  std::vector<Lanes> conditions;  // Vectors.
+  Value whole;                    // Whether they hold in every lane.
+  // The variable's range goes on for a whole vector on both sides of these lanes.
+  bool has_margins = false;
 };
 
 // An Element is carried as the integer of its bits.
@@ -58,10 +62,14 @@ class LaneMath {
   // A value with all `width` lanes.
   Value expand(const Lanes& lanes) const;
   Value lane(const Lanes& lanes, Value which) const;
-  Mask narrow(const Mask& mask, const Lanes& condition) const;
+  Mask narrow(Mask mask, const Lanes& condition) const;
+  // Whether the mask's conditions hold in one lane, and in any.
+  Value holds_in(const Mask& mask, Value lane) const;
+  Value holds_in_any(const Mask& mask) const;
 
  private:
   std::optional<Lanes> apply_to_ramps(language::Op op, const Lanes& a, const Lanes& b) const;
+  Lanes compare_ramps(language::Op op, const Lanes& a, const Lanes& b) const;
   bool stays_between_multiples(const Lanes& lanes, int64_t multiple) const;
   Value apply_to_floats(language::Op op, const Values& operands) const;
   Value apply_to_integers(language::Op op, const Values& operands) const;

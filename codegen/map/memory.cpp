@@ -37,7 +37,6 @@ struct Memory::Access {
   Type element;
   std::vector<Lanes> indices;
   Mask mask;
-  bool streaming = false;
 
   Type vector() const { return element.with_lanes(math.width()); }
 };
@@ -103,16 +102,11 @@ Address Memory::vector_address(const Access& access) const {
   const int64_t offset = std::gcd(last.modulus, last.residue) * access.element.bytes();
   int64_t alignment = std::gcd<int64_t>(offset, launch_.layouts[access.tensor].alignment);
   // The stored tensor is read, if at all, only where it is written.
-  if (part_.tiling.peels && access.tensor == part_.store.tensor) {
+  if (part_.tiling.fringe > 0 && access.tensor == part_.store.tensor) {
     alignment = std::min(access.vector().bytes(), kWidest);
   }
-  return {address(access, b_.index(0)).pointer, static_cast<int>(alignment), access.streaming};
-}
-
-Value Memory::lane_condition(const Access& access, Value lane) const {
-  if (!access.mask.lanes) return {};
-  // As bytes, which unlike bits can be indexed by a variable cheaply.
-  return b_.resize(b_.extract(b_.resize(access.mask.lanes, 8), lane), 1);
+  return {address(access, b_.index(0)).pointer, static_cast<int>(alignment),
+          launch_.knobs.stream != 0};
 }
 
 // The distance between the lanes' elements if one wide access can cover them, and otherwise 0.
@@ -146,19 +140,24 @@ Memory::WideLoad Memory::load_wide(const Access& access, int step) const {
           [=, this] { return step == 1 ? loaded : b_.slice(loaded, skipped, step, width); }};
 }
 
+// Whether the row holds this many bytes, from `shift` bytes before the vector.
+Value Memory::row_holds(const Access& access, Value shift, int bytes) const {
+  if (access.mask.has_margins && !access.mask.whole) return {};
+  const int size = access.element.bytes();
+  const Value start = b_.arith("subi", b_.arith("muli", access.indices.back().value, size), shift);
+  const Value row = extent(launch_.program->tensors[access.tensor].shape.back()).value;
+  const Value last_start = b_.arith("subi", b_.arith("muli", row, size), bytes);
+  return b_.both(b_.compare(IntCompare::LessEqual, b_.index(0), start),
+                 b_.compare(IntCompare::LessEqual, start, last_start));
+}
+
 // Reads the aligned 16-byte pieces around the vector. Near the row's ends they would stick out of
 // it, so there the lanes are read one by one.
 Memory::WideLoad Memory::load_realigned(const Access& access, const Address& first) const {
   const Type type = access.vector();
   const int span = type.bytes() + kWidest;
-  const int size = access.element.bytes();
   const Value shift = b_.arith("andi", b_.op("llvm.ptrtoint", {first.pointer}, kI64), kWidest - 1);
-  const Value start = b_.arith("subi", b_.arith("muli", access.indices.back().value, size), shift);
-  const Value row = extent(launch_.program->tensors[access.tensor].shape.back()).value;
-  const Value last_start = b_.arith("subi", b_.arith("muli", row, size), span);
-  const Value inside = b_.both(b_.compare(IntCompare::LessEqual, b_.index(0), start),
-                               b_.compare(IntCompare::LessEqual, start, last_start));
-  const Value whole = b_.both(access.mask.whole, inside);
+  const Value whole = b_.both(access.mask.whole, row_holds(access, shift, span));
   const Value aligned = b_.advance(first.pointer, b_.arith("muli", shift, -1), int_type(8));
   const Value loaded = machine_.load({aligned, kWidest, first.streaming}, kI32.with_lanes(span / 4),
                                      b_.both(access.mask.uniform, whole));
@@ -172,10 +171,10 @@ Memory::WideLoad Memory::load_realigned(const Access& access, const Address& fir
 Value Memory::load_lanes(const Access& access, Value condition) const {
   const auto load_lane = [&](Value lane, Value outer) {
     return machine_.load(address(access, lane), access.element,
-                         b_.both(outer, lane_condition(access, lane)));
+                         b_.both(outer, access.math.holds_in(access.mask, lane)));
   };
   const int width = access.math.width();
-  if (machine_.unrolls_lanes() || (!access.mask.lanes && !condition)) {
+  if (machine_.unrolls_lanes() || (!access.mask.whole && !condition)) {
     Values lanes;
     for (int lane = 0; lane < width; ++lane) lanes.push_back(load_lane(b_.index(lane), condition));
     return b_.pack(lanes);
@@ -191,13 +190,12 @@ PendingLoad Memory::load(const LaneMath& math, TensorId tensor, std::vector<Lane
   const auto ready = [](Value value) { return [value] { return Lanes{value}; }; };
   if (!is_open_) open(address(access, b_.index(0)).pointer);
   if (std::ranges::all_of(access.indices, &Lanes::is_uniform)) {
-    const Value any = mask.lanes ? b_.intrinsic("vector.reduce.or", {mask.lanes}, kBool) : Value{};
-    return ready(
-        machine_.load(address(access, b_.index(0)), access.element, b_.both(mask.uniform, any)));
+    const Value any = b_.both(mask.uniform, math.holds_in_any(mask));
+    return ready(machine_.load(address(access, b_.index(0)), access.element, any));
   }
   const int step = interleave(access);
   if (step == 0) return ready(load_lanes(access, mask.uniform));
-  access.streaming = (launch_.knobs.stream & Knobs::kStreamLoads) != 0;
+
   return [this, access, wide = load_wide(access, step)] {
     if (!wide.whole) return Lanes{wide.value()};
     const Value is_partial = b_.both(access.mask.uniform, b_.negate(wide.whole));
@@ -209,7 +207,7 @@ void Memory::store_lanes(const Access& access, const Lanes& value) const {
   const auto store_lane = [&](Value lane) {
     const Address place = address(access, lane);
     const Value element = access.math.lane(value, lane);
-    const Value condition = b_.both(access.mask.uniform, lane_condition(access, lane));
+    const Value condition = b_.both(access.mask.uniform, access.math.holds_in(access.mask, lane));
     if (!launch_.keeps_max) return machine_.store(place, element, condition);
     b_.when(condition, [&] { b_.atomic_max(place.pointer, element); });
   };
@@ -227,7 +225,7 @@ void Memory::store(const LaneMath& math, std::vector<Lanes> indices, const Lanes
   if (math.width() == 1 || launch_.keeps_max || interleave(access) != 1) {
     return store_lanes(access, value);
   }
-  access.streaming = (launch_.knobs.stream & Knobs::kStreamStores) != 0;
+
   machine_.store(vector_address(access), math.expand(value), b_.both(mask.uniform, mask.whole));
   if (!mask.whole) return;
   access.mask.uniform = {};

@@ -44,9 +44,10 @@ class Memory {
                      const Mask& mask) const;
   Address address(const Access& access, Value lane) const;
   Address vector_address(const Access& access) const;
-  Value lane_condition(const Access& access, Value lane) const;
+
   int interleave(const Access& access) const;
   WideLoad load_wide(const Access& access, int step) const;
+  Value row_holds(const Access& access, Value shift, int bytes) const;
   WideLoad load_realigned(const Access& access, const Address& first) const;
   Value load_lanes(const Access& access, Value condition) const;
   void store_lanes(const Access& access, const Lanes& value) const;

@@ -67,11 +67,12 @@ void choose_width(Tiling& tiling, const language::Store& store, const Nest& nest
       cover(static_cast<int64_t>(columns), std::clamp(knobs.vector / size, 1, kMaxHostLanes));
   // Only NVIDIA GPUs need their vectors aligned.
   if (target.vendor != Vendor::Nvidia || tiling.width * size <= stored.alignment) return;
-  const auto is_plain = [&](NodeId index, language::VarId variable) {
-    return program[index].op == Op::Var && program[index].value == variable;
-  };
-  tiling.peels = knobs.realign && std::ranges::equal(store.indices, store.variables, is_plain);
-  if (!tiling.peels) tiling.width = stored.alignment / size;
+  const int64_t known = program.constant(nest.extent(Nest::kColumn)).value_or(0);
+  if (knobs.realign && known >= 4 * tiling.width && !is_scatter(program, store)) {
+    tiling.fringe = 3 * tiling.width + static_cast<int>(known % tiling.width);
+  } else {
+    tiling.width = stored.alignment / size;
+  }
 }
 
 // Returns the steps in a chunk, or 0 for the whole row.
@@ -118,14 +119,14 @@ Tiling make_tiling(Program& program, const language::Store& store, const Nest& n
   const auto column = nest.scope(Nest::kColumn).variable;
   const NodeId one = program.integer(1);
   const NodeId columns = column ? nest.extent(Nest::kColumn) : one;
-  const NodeId lead = program.integer(tiling.peels ? tiling.width - 1 : 0);
-  const NodeId vectors = ceil_div(program, program.apply(Op::Add, {columns, lead}), tiling.width);
+  tiling.columns = program.apply(Op::Sub, {columns, program.integer(tiling.fringe)});
+  const NodeId vectors = ceil_div(program, tiling.columns, tiling.width);
 
   const int64_t steps = (target.is_gpu() ? deal_on_gpu : deal_on_host)(
       tiling, nest, assumed(program, vectors), knobs);
-  const NodeId row_steps = ceil_div(program, vectors, tiling.group * tiling.unroll);
-  tiling.steps = steps == 0 ? row_steps : program.integer(steps);
-  tiling.chunks = steps == 0 ? one : ceil_div(program, row_steps, steps);
+  tiling.row_steps = ceil_div(program, vectors, tiling.group * tiling.unroll);
+  tiling.steps = steps == 0 ? tiling.row_steps : program.integer(steps);
+  tiling.chunks = steps == 0 ? one : ceil_div(program, tiling.row_steps, steps);
 
   tiling.items = program.apply(Op::Mul, {tiling.chunks, program.apply(Op::Min, {columns, one})});
   for (const language::VarId variable : store.variables) {

@@ -20,9 +20,12 @@ struct Tiling {
   int group = 1;   // Threads that share an item. Neighbours take neighbouring vectors.
   int unroll = 1;  // Vectors that a thread takes in one step.
   int batch = 1;   // Items in a block: side by side on a GPU, and in turn on the host.
-  // Each row's vectors start early by as much as aligns them in the stored tensor.
-  bool peels = false;
+  // If not 0, this many columns at the two ends of a row are taken one by one. The vectors between
+  // them start where the stored tensor is aligned, and keep a vector's distance from both ends.
+  int fringe = 0;
   // Extents.
+  language::NodeId columns = 0;  // Those that vectors cover.
+  language::NodeId row_steps = 0;
   language::NodeId steps = 0;   // In a chunk.
   language::NodeId chunks = 0;  // In a row.
   language::NodeId items = 0;

@@ -27,7 +27,7 @@ codegen::StageSchedule random_schedule(std::mt19937_64& random, const Target& ta
   schedule.knobs["threads"] = target.wave << below(3);
   schedule.knobs["group"] = schedule.knobs["threads"] >> below(2) * below(6);
   schedule.knobs["realign"] = below(2);
-  schedule.knobs["stream"] = below(4);
+  schedule.knobs["stream"] = below(2);
   return schedule;
 }
 

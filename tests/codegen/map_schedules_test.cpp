@@ -5,6 +5,8 @@
 
 #include <cstring>
 
+#include "codegen/emulation.h"
+#include "codegen/host_module.h"
 #include "isobit/system.h"
 #include "runtime/pipeline.h"
 #include "support/error.h"
@@ -55,7 +57,7 @@ INSTANTIATE_TEST_SUITE_P(, MapOnDevice, ::testing::Values("host", "sm_90a", "gfx
                          [](const auto& info) { return std::string(info.param); });
 
 constexpr std::string_view kWide = "threads=64 group=16 unroll=2";
-constexpr std::string_view kRealigned = "threads=64 group=8 unroll=2 realign=1 stream=3";
+constexpr std::string_view kRealigned = "threads=64 group=8 unroll=2 realign=1 stream=1";
 
 TEST_P(MapOnDevice, Activations) {
   expect_exact({"silu_and_mul", "F=bf16 T=5 D=256"}, {kWide});
@@ -172,6 +174,40 @@ TEST_P(MapOnDevice, TheHighestWriterWins) {
 
 TEST_P(MapOnDevice, MoreRowsThanAGridAxisHolds) {
   expect_exact({"gather", "F=u8 M=66000 P=8 K=1"});
+}
+
+// Only the last row is read back: its numbers pass 2^32.
+TEST_P(MapOnDevice, MoreElementsThanThirtyTwoBitsCount) {
+  constexpr int64_t kColumns = 48;
+  const std::array<int64_t, 1> rows{(int64_t{1} << 32) / kColumns + 4099};
+  const language::Definition kernel = parse_kernel(R"(
+    kernel count() -> (y: u8[dyn T, 48]) { y[t, c] = u8((48 * t + c) % 251) })");
+  const codegen::Problem problem = runtime::specialize(kernel, {}, device().target()).problem;
+  const codegen::Executable executable =
+      codegen::lower(problem, {{"map", {{"vector", 1}, {"unroll", 4}}}});
+  std::array<uint8_t, kColumns> last{};
+  if (GetParam() == "gpu") {
+    const runtime::Buffer y(device(), rows[0] * kColumns);
+    const TensorView view{y.data(), DType::U8, {}, 2, {rows[0], kColumns}, {kColumns, 1}};
+    runtime::Pipeline(device(), executable).run({&view, 1}, rows, nullptr, nullptr);
+    device().download(last.data(), y.data() + y.bytes() - kColumns, kColumns, nullptr);
+  } else {
+    // The last block alone, with every row at one address.
+    const codegen::Step& step = executable.steps.front();
+    const codegen::HostModule module(step.unit.compile().bytes, step.unit.symbol);
+    const uint64_t arguments[] = {reinterpret_cast<uint64_t>(last.data()), 0,
+                                  static_cast<uint64_t>(rows[0])};
+    const int64_t blocks = executable.program.evaluate(step.blocks, rows);
+    for (codegen::EmulatedThread self{0, blocks - 1, blocks}; self.thread < step.threads;
+         ++self.thread) {
+      if (is_gpu()) {
+        reinterpret_cast<codegen::EmulatedFunction>(module.function())(arguments, &self);
+      } else {
+        reinterpret_cast<codegen::HostFunction>(module.function())(arguments, blocks - 1, blocks);
+      }
+    }
+  }
+  for (int c = 0; c < kColumns; ++c) EXPECT_EQ(last[c], (kColumns * (rows[0] - 1) + c) % 251) << c;
 }
 
 // Address space with no memory behind it, but for the pages that are opened.
