@@ -118,13 +118,13 @@ TEST_F(HipDevice, EndsACaptureThatFails) {
 }
 
 // Runs the command with no ROCm but what `variables` name.
-void expect_environment_error(std::vector<std::string> variables, const std::string& command,
-                              const std::string& message) {
+void expect_exit(int status, std::vector<std::string> variables, const std::string& command,
+                 const std::string& message) {
   const ScratchFolder cache;
   variables.insert(variables.begin(), {"env", "-i", "ISOBIT_CACHE_DIR=" + cache.path().string()});
   variables.insert(variables.end(), {"/bin/sh", "-c", "\"$0\" " + command, ISOBIT_CLI});
   const ProcessResult result = run_process(variables);
-  EXPECT_EQ(result.status, 3) << result.output;
+  EXPECT_EQ(result.status, status) << result.output;
   EXPECT_THAT(result.output, HasSubstr(message));
 }
 
@@ -132,17 +132,24 @@ const std::string kCheck = "check silu_and_mul --set T=1 --set D=8 --set F=f16 -
 const std::string kCompile =
     "compile gemm --set N=8 --set K=8 --set F=f16 --target gfx942 --emit hsaco -o /dev/null";
 
+// The stand-in runs no kernel, which the commands must notice.
+TEST(Rocm, CommandsReachTheDevice) {
+  expect_exit(1, {"ROCM_PATH=" ISOBIT_STAND_IN_ROCM}, kCheck, "on gfx942-304");
+  expect_exit(1, {"ROCM_PATH=" ISOBIT_STAND_IN_ROCM}, "selftest --device hip",
+              "compiled code gives wrong bits");
+}
+
 TEST(Rocm, Missing) {
   if (std::filesystem::exists("/opt/rocm")) GTEST_SKIP() << "ROCm is installed";
-  expect_environment_error({}, kCheck, "there is no libamdhip64");
-  expect_environment_error({}, kCompile, "there is no libhiprtc");
+  expect_exit(3, {}, kCheck, "there is no libamdhip64");
+  expect_exit(3, {}, kCompile, "there is no libhiprtc");
 }
 
 TEST(Rocm, TooOld) {
-  expect_environment_error({"ROCM_PATH=" ISOBIT_STAND_IN_ROCM, "HIP_STAND_IN_MAJOR=5"}, kCheck,
-                           "is from ROCm 5; install ROCm 6");
-  expect_environment_error({"ISOBIT_HIPRTC=" ISOBIT_OLD_HIPRTC}, kCompile,
-                           "too old for gfx942; install ROCm 6");
+  expect_exit(3, {"ROCM_PATH=" ISOBIT_STAND_IN_ROCM, "HIP_STAND_IN_MAJOR=5"}, kCheck,
+              "is from ROCm 5; install ROCm 6");
+  expect_exit(3, {"ISOBIT_HIPRTC=" ISOBIT_OLD_HIPRTC}, kCompile,
+              "too old for gfx942; install ROCm 6");
 }
 
 // conda-forge's ROCm has no headers. Triton's wheel, which the Python tests need anyway, has.
