@@ -72,8 +72,7 @@ class PartModel {
     effort.add(vector, vectors);
     effort.instructions += kIndexing;
     effort.in_flight += vector.in_flight * tiling.unroll;
-    // The columns' reductions run one after another, and their plain loads all together.
-    if (!nest_.scope(Nest::kColumn).reductions.empty()) vector.stalls *= tiling.unroll;
+
     // With one step, the columns' loads overlap the row's reductions.
     const bool overlaps = steps == 1 && !nest_.scope(Nest::kRow).reductions.empty();
     effort.stalls += overlaps ? 0 : vector.stalls * steps;

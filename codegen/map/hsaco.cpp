@@ -4,6 +4,7 @@
 #include <llvm/ADT/ScopeExit.h>
 #include <llvm/ADT/SmallString.h>
 #include <llvm/Support/FileSystem.h>
+#include <llvm/Support/Signals.h>
 
 #include "support/error.h"
 #include "support/files.h"
@@ -35,6 +36,8 @@ std::string link_hsaco(std::string_view object) {
       {"ld.lld", "-shared", "--no-undefined", "--threads=1", input.c_str(), "-o", output.c_str()},
       stream, stream, {{lld::Gnu, &lld::elf::link}});
   can_run = result.canRunAgain;
+  // lld set handlers for most signals, to delete its unfinished output. The process isn't ours.
+  llvm::sys::unregisterHandlers();
   if (result.retCode != 0) fail(ErrorKind::Environment, "lld couldn't link AMD code: {}", log);
   constexpr int64_t kMostBytes = 1 << 30;
   return read_file(output, kMostBytes);

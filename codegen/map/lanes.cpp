@@ -102,7 +102,9 @@ Value LaneMath::narrow(Value value, DType dtype) const {
   if (dtype == DType::F32) return b_.convert("bitcast", value, kI32);
   if (dtype == DType::BF16) return machine_.round_to_bfloat(value);
   if (dtype == DType::F16) {
-    return b_.convert("bitcast", b_.convert("truncf", value, kF16), int_type(16));
+    // LLVM would otherwise do the last operation in f16, on instructions that we haven't checked.
+    const Value fenced = b_.intrinsic("arithmetic.fence", {value}, value.type);
+    return b_.convert("bitcast", b_.convert("truncf", fenced, kF16), int_type(16));
   }
   return b_.resize(value, size_of(dtype) * 8);
 }

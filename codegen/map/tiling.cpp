@@ -75,13 +75,21 @@ void choose_width(Tiling& tiling, const language::Store& store, const Nest& nest
   }
 }
 
+// How many copies of a scope's code, for this many lanes each, are reasonable to compile.
+int most_copies(const Nest& nest, int scope, int width) {
+  constexpr size_t kMostOperations = 4096;
+  if (!nest.scope(scope).reductions.empty()) return 1;
+  const size_t operations = (nest.scope(scope).nodes.size() + 1) * width;
+  return static_cast<int>(std::max<size_t>(kMostOperations / operations, 1));
+}
+
 // Returns the steps in a chunk, or 0 for the whole row.
 int64_t deal_on_gpu(Tiling& tiling, const Nest& nest, int64_t vectors, const Knobs& knobs) {
   const int64_t reduction = longest_reduction(nest, Nest::kRow);
   const bool shares_row = reduction >= kLongReduction;
   tiling.group = cover(std::max(vectors, isobit::ceil_div(reduction, kSumGroup)), knobs.group);
   // Spread the row evenly over the steps that it needs.
-  const int64_t steps = isobit::ceil_div(vectors, tiling.group * knobs.unroll);
+  const int64_t steps = isobit::ceil_div(vectors, tiling.group * tiling.unroll);
   tiling.unroll = static_cast<int>(isobit::ceil_div(vectors, tiling.group * steps));
   // With a vector each, threads run on from one row into the next and none is idle.
   if (!shares_row && tiling.unroll == 1) tiling.group = 1;
@@ -89,11 +97,11 @@ int64_t deal_on_gpu(Tiling& tiling, const Nest& nest, int64_t vectors, const Kno
   return shares_row ? 0 : 1;
 }
 
-int64_t deal_on_host(Tiling& tiling, const Nest& nest, int64_t vectors, const Knobs& knobs) {
+int64_t deal_on_host(Tiling& tiling, const Nest& nest, int64_t vectors) {
   const auto count = [&](NodeId extent) {
     return static_cast<double>(assumed(nest.program(), extent));
   };
-  tiling.unroll = static_cast<int>(std::min<int64_t>(knobs.unroll, vectors));
+  tiling.unroll = static_cast<int>(std::min<int64_t>(tiling.unroll, vectors));
   const double row_work = nest.work(Nest::kRow, count);
   const double step_work = (nest.work(Nest::kColumn, count) + 1) * tiling.width * tiling.unroll;
   // Every chunk repeats the row's reductions, so it must dwarf them.
@@ -122,8 +130,10 @@ Tiling make_tiling(Program& program, const language::Store& store, const Nest& n
   tiling.columns = program.apply(Op::Sub, {columns, program.integer(tiling.fringe)});
   const NodeId vectors = ceil_div(program, tiling.columns, tiling.width);
 
-  const int64_t steps = (target.is_gpu() ? deal_on_gpu : deal_on_host)(
-      tiling, nest, assumed(program, vectors), knobs);
+  tiling.unroll = std::min(knobs.unroll, most_copies(nest, Nest::kColumn, tiling.width));
+  const int64_t count = assumed(program, vectors);
+  const int64_t steps =
+      target.is_gpu() ? deal_on_gpu(tiling, nest, count, knobs) : deal_on_host(tiling, nest, count);
   tiling.row_steps = ceil_div(program, vectors, tiling.group * tiling.unroll);
   tiling.steps = steps == 0 ? tiling.row_steps : program.integer(steps);
   tiling.chunks = steps == 0 ? one : ceil_div(program, tiling.row_steps, steps);
@@ -153,11 +163,10 @@ LeafShape leaf_shape(const Nest& nest, int scope, Op op, int outer_width, int th
     shape = {true, target.is_gpu() ? kSumGroup : host_width,
              cover(isobit::ceil_div(extent, kSumGroup), threads)};
   }
-  // Bounds the size of the code, and the registers that loads in flight take.
-  const int most = !inner.reductions.empty() ? 1 : !shape.is_vector ? 16 : target.is_gpu() ? 8 : 4;
-  constexpr size_t kUnrolledNodes = 512;
-  const size_t fitting = std::max<size_t>(kUnrolledNodes / (inner.nodes.size() + 1), 1);
-  shape.unroll = cover(static_cast<int64_t>(std::bit_floor(fitting)), most);
+  // Loads in flight take registers.
+  const int most = !shape.is_vector ? 16 : target.is_gpu() ? 8 : 4;
+  const int copies = most_copies(nest, scope, std::min(shape.width, kSumGroup));
+  shape.unroll = std::min(static_cast<int>(std::bit_floor<unsigned>(copies)), most);
   return shape;
 }
 

@@ -1,6 +1,7 @@
 // What the MLIR route's code for real GPUs looks like, and how the route treats its callers.
 #include <gmock/gmock.h>
 
+#include <csignal>
 #include <set>
 
 #include "codegen/host_module.h"
@@ -254,6 +255,12 @@ TEST(MapRoute, AFatalErrorInLlvmIsAnException) {
   EXPECT_THAT([&] { map::compile(module, find_target("host")); },
               ThrowsMessage<Error>(HasSubstr("Cannot select")));
   EXPECT_THAT(Case(kSilu, "gfx942").code(), ::testing::StartsWith("\177ELF"));
+}
+
+TEST(MapRoute, LinkingLeavesSignalHandlersAlone) {
+  const auto before = std::signal(SIGINT, SIG_DFL);
+  Case(kGather, "gfx90a").code();
+  EXPECT_EQ(std::signal(SIGINT, before), SIG_DFL);
 }
 
 TEST(HostModule, RefusesWhatItCannotLoad) {
