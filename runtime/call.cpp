@@ -7,6 +7,7 @@
 #include "runtime/counters.h"
 #include "runtime/index_check.h"
 #include "support/error.h"
+#include "support/fork_barrier.h"
 
 namespace isobit::runtime {
 namespace {
@@ -57,6 +58,7 @@ std::shared_ptr<Call> Call::find(KernelState& kernel, std::span<const TensorView
   const uint64_t hash = hash_of(kernel.serial(), arguments);
   const auto found = remembered.find(hash);
   if (found != remembered.end() && found->second->matches(kernel, arguments)) return found->second;
+  const ForkBarrier barrier;
   auto call = std::make_shared<Call>(kernel, arguments);
   if (remembered.size() >= kMaxRememberedCalls) remembered.clear();
   remembered[hash] = call;

@@ -111,6 +111,15 @@ TEST_F(Process, AForkedChildCompilesAndUsesThreadsOfItsOwn) {
               }).passes());
 }
 
+TEST_F(Process, AForkDuringAnotherThreadsCompilationLeavesNoLockHeld) {
+  Rig rig(runtime::open_device({}), "silu_and_mul", bf16({{"T", 3}, {"D", 602}}));
+  const int64_t misses = counter("table_misses");
+  const std::jthread compiler([&] { rig.kernel().prepare(rig.arguments()); });
+  // That is counted just before the compilation starts.
+  while (counter("table_misses") == misses) std::this_thread::yield();
+  EXPECT_TRUE(Forked([&] { rig.expect_exact(); }).passes());
+}
+
 TEST_F(Process, TheCallersFlushToZeroChangesNoBitAndIsKept) {
   const Kernel twice =
       Kernel::from_source("kernel twice(x: f32[dyn N]) -> (y: f32[N]) { y[n] = f32(x[n] + x[n]) }");
