@@ -140,14 +140,13 @@ Pipeline::Pipeline(Device& device, codegen::Executable executable)
                [&](int64_t i) { functions_[i] = &load_function(device, executable_.steps[i]); });
 }
 
-int Pipeline::run(std::span<const TensorView> arguments, std::span<const int64_t> dyn,
-                  void* workspace, Stream stream, std::optional<int> stage) const {
+void Pipeline::run(std::span<const TensorView> arguments, std::span<const int64_t> dyn,
+                   void* workspace, Stream stream) const {
   Frame frame(executable_.program, arguments, dyn, workspace);
   std::array<uint64_t, kMaxLaunchArguments> words;
   int launches = 0;
   for (size_t i = 0; i < functions_.size(); ++i) {
     const codegen::Step& step = executable_.steps[i];
-    if (stage && step.stage != *stage) continue;
     const int64_t blocks = executable_.program.evaluate(step.blocks, dyn);
     if (blocks <= 0) continue;
     const size_t used = step.arguments.size();
@@ -156,7 +155,6 @@ int Pipeline::run(std::span<const TensorView> arguments, std::span<const int64_t
     ++launches;
   }
   count(Count::Launches, launches);
-  return launches;
 }
 
 }  // namespace isobit::runtime

@@ -1,7 +1,6 @@
 // One problem under one schedule, compiled and loaded on one device.
 #pragma once
 
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -27,14 +26,11 @@ class Pipeline {
     return runtime::workspace_bytes(executable_, dyn);
   }
 
-  // Enqueues the steps, or those of one stage, and returns how many it launched. It checks and
-  // allocates nothing: `arguments` has a view of each parameter, laid out as the problem says, and
-  // `workspace` is aligned to 16 bytes and holds workspace_bytes(dyn).
-  //
-  // The plan's temporaries lie at the same offsets under every schedule, so a stage can run alone
-  // on a workspace that another pipeline's earlier stages have filled.
-  int run(std::span<const TensorView> arguments, std::span<const int64_t> dyn, void* workspace,
-          Stream stream, std::optional<int> stage = std::nullopt) const;
+  // Enqueues the steps. It checks and allocates nothing: `arguments` has a view of each parameter,
+  // laid out as the problem says, and `workspace` is 16-byte aligned and holds
+  // workspace_bytes(dyn).
+  void run(std::span<const TensorView> arguments, std::span<const int64_t> dyn, void* workspace,
+           Stream stream) const;
 
  private:
   Device* device_;
