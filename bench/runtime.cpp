@@ -1,9 +1,11 @@
 // What isobit costs its host: a warm call beside a bare launch, the time from text or from a bundle
-// to a loaded kernel, and the MoE layer's workspace. Each runs on the first GPU and the host.
+// to a loaded kernel, memory over a million calls, and the MoE layer's workspace. Each runs on the
+// first GPU and the host.
 //
 //   build/bench/runtime_bench [Google Benchmark's flags]
 #include <benchmark/benchmark.h>
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
@@ -15,6 +17,8 @@
 #include "runtime/code_store.h"
 #include "runtime/cuda_driver.h"
 #include "runtime/kernel_state.h"
+#include "support/files.h"
+#include "support/text.h"
 #include "tests/common/process.h"
 #include "tests/common/scratch.h"
 
@@ -225,6 +229,36 @@ void moe_workspace(benchmark::State& state, DeviceId id) {
                                      2.0 * static_cast<double>(sizes.at("I") + sizes.at("H"));
 }
 
+double resident_mib() {
+  const std::string pages(split(read_file("/proc/self/statm", 1024), ' ').at(1));
+  return std::stod(pages) * getpagesize() / (1 << 20);
+}
+
+double open_files() {
+  const std::filesystem::directory_iterator files("/proc/self/fd");
+  return static_cast<double>(std::distance(begin(files), end(files)));
+}
+
+// Calls that go round state.range(0) batch sizes. The growth is that after the first two rounds.
+void many_shapes(benchmark::State& state, DeviceId id) {
+  const int64_t shapes = state.range(0);
+  Case item = activation(1);
+  item.bindings.sizes["T"] = shapes;
+  ZeroCall call(item, id);
+  int64_t calls = 0;
+  const auto next = [&] {
+    call.views[0].shape[0] = call.views[1].shape[0] = 1 + calls++ % shapes;
+    call.kernel.launch(call.views);
+  };
+  while (calls < 2 * shapes) next();
+  const double memory = resident_mib();
+  const double files = open_files();
+  for ([[maybe_unused]] const auto turn : state) next();
+  call.device.synchronize(nullptr);
+  state.counters["grew_mib"] = resident_mib() - memory;
+  state.counters["grew_files"] = open_files() - files;
+}
+
 void register_all(DeviceId id) {
   const auto add = [&](std::string_view name, void (*run)(benchmark::State&, DeviceId)) {
     return benchmark::RegisterBenchmark(fmt::format("{}/{}", name, to_string(id)).c_str(), run, id);
@@ -236,6 +270,7 @@ void register_all(DeviceId id) {
   add_timed("text_to_loaded", text_to_loaded, 10, benchmark::kMillisecond);
   add_timed("first_text_to_loaded", first_text_to_loaded, 2, benchmark::kMillisecond);
   add_timed("first_moe_from_bundle", first_moe_from_bundle, 2, benchmark::kMillisecond);
+  add("many_shapes", many_shapes)->Arg(1000)->Iterations(1'000'000);
   add("moe_workspace", moe_workspace)->Arg(1)->Arg(4096)->Iterations(10'000);
 }
 
