@@ -158,7 +158,8 @@ TEST(EmulatedDot, RandomCallsUnderOfferedSchedules) {
   std::mt19937 random(GTEST_FLAG_GET(random_seed));
   const auto up_to = [&](int most) { return static_cast<int>(1 + random() % most); };
   const auto size = [&] { return random() % 4 == 0 ? up_to(150) : 8 * up_to(20); };
-  for (const char* target : {"sm_80", "sm_90a", "sm_90a", "gfx90a", "gfx942"}) {
+  for (const char* target :
+       {"sm_80", "sm_86", "sm_89", "sm_90a", "sm_90a", "sm_100", "sm_120", "gfx90a", "gfx942"}) {
     const char* dtype = random() % 2 == 0 ? "f16" : "bf16";
     const std::array calls{gemm(up_to(150), size(), size(), dtype),
                            moe(up_to(2 << up_to(6)), up_to(8), up_to(3), size(), size(), dtype),
