@@ -5,7 +5,6 @@
 #include "runtime/gpu_device.h"
 #include "runtime/hip_driver.h"
 #include "support/error.h"
-#include "support/log.h"
 
 namespace isobit::runtime {
 namespace hip {
@@ -29,13 +28,7 @@ Target target_for(std::string_view architecture, std::string_view name) {
   for (const Target& target : known_targets()) {
     if (target.vendor != Vendor::Amd) continue;
     known += fmt::format("{}{}", known.empty() ? "" : ", ", target.name);
-    if (target.name != architecture) continue;
-    if (target.unit == MatrixUnit::Portable) {
-      warn_once(name, fmt::format("the matrix unit of {} ({}) is unknown, so `dot` takes the slow "
-                                  "portable route there",
-                                  name, architecture));
-    }
-    return target;
+    if (target.name == architecture) return target;
   }
   fail(ErrorKind::Environment, "{} is {}, and isobit's AMD targets are {}", name, architecture,
        known);

@@ -6,6 +6,7 @@
 #include "cache/bundle.h"
 #include "runtime/kernel_state.h"
 #include "support/hash.h"
+#include "support/log.h"
 
 namespace isobit::runtime {
 namespace {
@@ -28,11 +29,24 @@ std::string fingerprint_of(const language::Definition& kernel, Bindings bindings
   return is_narrow ? hash(language::specialize(kernel, bindings)) : hash(program);
 }
 
+// An NVIDIA GPU that has no model runs as an older target, so its device gives this warning itself.
+void warn_of_portable_dots(const language::Program& program, const Target& target) {
+  if (target.vendor != Vendor::Amd || target.unit != MatrixUnit::Portable) return;
+  for (language::NodeId id = 0; id < program.node_count(); ++id) {
+    if (program[id].op != language::Op::Dot) continue;
+    warn_once(target.name,
+              fmt::format(
+                  "the matrix unit of {} is unknown, so `dot` takes the slow portable route there",
+                  target.name));
+  }
+}
+
 Specialization make_specialization(const language::Definition& kernel, const Bindings& bindings,
                                    const Target& target, std::span<const TensorView> views,
                                    Layout (*assume)(Layout actual, Layout compact)) {
   Specialization result{without_dyn_sizes(bindings, kernel.signature)};
   result.program = language::specialize(kernel, result.bindings);
+  warn_of_portable_dots(result.program, target);
   std::vector<Layout> layouts;
   for (int i = 0; i < std::ssize(result.program.tensors); ++i) {
     const Layout compact = codegen::compact_layout(result.program, i);

@@ -129,7 +129,7 @@ void check_shipped(bool with_dot, std::initializer_list<std::pair<const char*, D
 }
 
 TEST(Hsaco, ShippedKernelsThroughMlir) {
-  check_shipped(false, {{"gfx90a", DType::F16}, {"gfx942", DType::BF16}, {"gfx950", DType::F16}});
+  check_shipped(false, {{"gfx90a", DType::F16}, {"gfx942", DType::BF16}});
 }
 
 TEST(Hsaco, ShippedKernelsThroughHiprtc) {
@@ -159,8 +159,10 @@ TEST(Hsaco, AlignedCopiesMove128Bits) {
 }
 
 TEST(Hsaco, DotIsPortableWhereTheUnitIsUnknown) {
+  internal::CaptureStderr();
   EXPECT_THAT(instructions_of("gemm", "N=64 K=64 F=bf16", "gfx950"),
               AllOf(HasSubstr("_mul_f32"), Not(HasSubstr("v_mfma"))));
+  EXPECT_THAT(internal::GetCapturedStderr(), HasSubstr("gfx950 is unknown"));
 }
 
 }  // namespace

@@ -19,7 +19,7 @@
 namespace isobit::runtime::hip {
 namespace {
 
-#define ISOBIT_CONSTANT(name, code) constexpr Result name = code;
+#define ISOBIT_CONSTANT(name, code) constexpr Result name = (code);
 ISOBIT_HIP_ERRORS(ISOBIT_CONSTANT)
 #undef ISOBIT_CONSTANT
 
