@@ -8,6 +8,7 @@
 #include "runtime/device.h"
 #include "support/error.h"
 #include "support/log.h"
+#include "support/text.h"
 
 namespace isobit::embedded {
 const std::map<std::string_view, std::string_view>& shipped_tables();
@@ -58,8 +59,23 @@ bool is_worth_trying(const codegen::Problem& problem, const codegen::Schedule& s
   return true;
 }
 
+// Of the tables built in from tuner/tables/, only the lines that name this program are parsed, so
+// that their size hardly slows a process's first call.
+cache::Table shipped_entries(std::string_view program) {
+  cache::Table table;
+  for (const auto& [path, text] : embedded::shipped_tables()) {
+    const std::vector<std::string_view> lines = split(text, '\n');
+    std::string wanted(lines.front());
+    for (const std::string_view line : lines) {
+      if (line.find(program) != std::string_view::npos) wanted.append("\n").append(line);
+    }
+    table.merge(cache::Table::parse(wanted, path));
+  }
+  return table;
+}
+
 std::vector<Source> sources_for(const cache::TableKey& key, const Target& target,
-                                const cache::Table& user) {
+                                const cache::Table& user, const cache::Table& shipped) {
   std::vector<Source> sources{{"tuned", &user, key}};
   if (const cache::Bundle* bundle = cache::active_bundle()) {
     // A bundle made for an architecture serves all its SKUs.
@@ -69,7 +85,7 @@ std::vector<Source> sources_for(const cache::TableKey& key, const Target& target
     sources.insert(is_compiling_forbidden() ? sources.begin() : sources.end(),
                    {{"bundle", &bundle->table, key}, {"bundle", &bundle->table, any_sku}});
   }
-  sources.push_back({"shipped", &shipped_table(), key});
+  sources.push_back({"shipped", &shipped, key});
   return sources;
 }
 
@@ -98,7 +114,8 @@ ScheduleChoice choose_schedule(const Specialization& specialization, std::span<c
   const codegen::Problem& problem = specialization.problem;
   const cache::TableKey key = table_entry(specialization, dyn).key;
   const auto user = cache::user_table(key.sku);
-  const std::vector<Source> sources = sources_for(key, problem.target, *user);
+  const cache::Table shipped = shipped_entries(key.program);
+  const std::vector<Source> sources = sources_for(key, problem.target, *user, shipped);
   for (const Source& source : sources) {
     const cache::TableEntry* entry = source.table->find(source.key);
     if (auto schedule = legal_schedule(problem, entry)) {
@@ -116,17 +133,6 @@ ScheduleChoice choose_schedule(const Specialization& specialization, std::span<c
     }
   }
   return {codegen::default_schedule(problem, key.bucket), "default"};
-}
-
-const cache::Table& shipped_table() {
-  static const cache::Table table = [] {
-    cache::Table all;
-    for (const auto& [path, text] : embedded::shipped_tables()) {
-      all.merge(cache::Table::parse(text, path));
-    }
-    return all;
-  }();
-  return table;
 }
 
 }  // namespace isobit::runtime

@@ -27,7 +27,4 @@ struct ScheduleChoice {
 // a neighbouring bucket; else the default for the bucket. An entry that isn't legal is passed over.
 ScheduleChoice choose_schedule(const Specialization& specialization, std::span<const int64_t> dyn);
 
-// The tables built into the library from tuner/tables/*.jsonl, as one.
-const cache::Table& shipped_table();
-
 }  // namespace isobit::runtime

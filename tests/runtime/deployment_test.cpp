@@ -3,6 +3,7 @@
 #include <set>
 
 #include "cache/bundle.h"
+#include "codegen/nvidia_search.h"
 #include "isobit/bundle.h"
 #include "runtime/backend.h"
 #include "runtime/pipeline.h"
@@ -11,6 +12,7 @@
 #include "tests/common/failure.h"
 #include "tests/common/forked.h"
 #include "tests/common/process.h"
+#include "tests/common/trial.h"
 #include "tests/runtime/rig.h"
 
 namespace isobit::testing {
@@ -93,6 +95,39 @@ TEST_F(Tables, AWarmKernelTakesUpANewEntry) {
   store(64, last);
   EXPECT_EQ(rig.kernel().prepare(rig.arguments()).schedule, last);
   rig.expect_exact();
+}
+
+// What a call like the entry's gets; nothing if the entry is for other text than a shipped
+// kernel's.
+std::optional<runtime::ScheduleChoice> shipped_choice(const cache::TableEntry& entry) {
+  try {
+    const auto specialization =
+        runtime::specialize(parse_kernel(entry.kernel), parse_bindings(entry.bindings),
+                            runtime::parse_sku(entry.key.sku));
+    if (runtime::table_entry(specialization, entry.key.bucket).key != entry.key)
+      return std::nullopt;
+    return runtime::choose_schedule(specialization, entry.key.bucket);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+// A change to the prelude, to a shipped kernel or to a route's knobs can strand a table's entries.
+TEST_F(Tables, TheShippedOnesStillServeTheShippedKernels) {
+  const std::vector<std::string> files = codegen::matching_files("tuner/tables", "*.jsonl");
+  if (files.empty()) GTEST_SKIP() << "no table is shipped";
+  for (const std::string& file : files) {
+    const cache::Table table = cache::Table::read(file);
+    int served = 0;
+    for (const auto& [key, entry] : table.entries()) {
+      const auto choice = shipped_choice(entry);
+      if (!choice) continue;
+      ++served;
+      EXPECT_EQ(choice->origin, "shipped") << entry.bindings;
+      EXPECT_EQ(to_string(choice->schedule), entry.schedule) << entry.bindings;
+    }
+    EXPECT_GT(served, 0) << "tune " << file << " again";
+  }
 }
 
 TEST_F(Tables, MissesAreLoggedAsAWorkload) {
