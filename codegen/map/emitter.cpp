@@ -17,7 +17,7 @@ class PartEmitter {
         tiling_(part.tiling),
         column_(part.nest.scope(Nest::kColumn).variable),
         memory_(builder, machine, launch, part, arguments),
-        e_(builder, machine, memory_, launch, part.nest, thread),
+        e_(builder, machine, memory_, launch, part, thread),
         math_(e_.math(tiling_.width)) {}
 
   Value blocks() const { return memory_.extent(tiling_.blocks).value; }

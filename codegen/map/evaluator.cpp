@@ -3,12 +3,23 @@
 #include <algorithm>
 #include <utility>
 
+#include "codegen/map/nan_flow.h"
 #include "codegen/map/reduction.h"
 
 namespace isobit::codegen::map {
 
 using language::NodeId;
 using language::Op;
+
+Evaluator::Evaluator(Builder& builder, Machine& machine, Memory& memory, const Launch& launch,
+                     const Part& part, Value thread)
+    : b(builder),
+      machine(machine),
+      memory(memory),
+      launch(launch),
+      nest(part.nest),
+      thread(thread),
+      raw_bits_(bits_that_hide_nans(nest.program(), roots_of(part.store))) {}
 
 void Evaluator::run(std::span<Frame> frames) {
   std::vector<std::pair<NodeId, Frame*>> work;
@@ -67,11 +78,12 @@ Lanes Evaluator::compute(const Frame& frame, NodeId id) {
       return memory.extent(id);
     case Op::Var:
       return frame.variables.at(static_cast<language::VarId>(node.value));
+    case Op::Bits:
+      return lanes.bits(value(frame, node.operands[0]), !raw_bits_.contains(id));
     case Op::Widen:
     case Op::Narrow:
     case Op::ToFloat:
     case Op::ToInt:
-    case Op::Bits:
     case Op::FromBits:
       return lanes.convert(node, nest.program()[node.operands[0]].type,
                            value(frame, node.operands[0]));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "codegen/map/memory.h"
 
@@ -21,8 +22,7 @@ struct Frame {
 class Evaluator {
  public:
   Evaluator(Builder& builder, Machine& machine, Memory& memory, const Launch& launch,
-            const Nest& nest, Value thread)
-      : b(builder), machine(machine), memory(memory), launch(launch), nest(nest), thread(thread) {}
+            const Part& part, Value thread);
 
   LaneMath math(int width) const { return {b, machine, width}; }
 
@@ -45,6 +45,8 @@ class Evaluator {
  private:
   Lanes compute(const Frame& frame, language::NodeId id);
   PendingLoad issue(const Frame& frame, language::NodeId id);
+
+  std::unordered_set<language::NodeId> raw_bits_;
 };
 
 }  // namespace isobit::codegen::map

@@ -111,7 +111,6 @@ Value LaneMath::narrow(Value value, DType dtype) const {
 
 Lanes LaneMath::convert(const language::Node& node, language::Type from,
                         const Lanes& operand) const {
-  constexpr int kCanonicalNan = 0x7fc00000;
   const Value value = operand.is_uniform() ? operand.value : expand(operand);
   switch (node.op) {
     case Op::Widen:
@@ -122,16 +121,21 @@ Lanes LaneMath::convert(const language::Node& node, language::Type from,
       return {b_.convert("sitofp", value, kF32)};
     case Op::ToInt:
       return {b_.intrinsic("fptosi.sat", {value}, kI64.with_lanes(value.type.lanes))};
-    case Op::Bits: {
-      const Value bits = b_.convert("bitcast", value, kI32);
-      const Value is_nan = b_.compare(FloatCompare::Unordered, value, value);
-      return {b_.resize(b_.select(is_nan, b_.constant(bits.type, kCanonicalNan), bits), 64)};
-    }
     case Op::FromBits:
       return {b_.convert("bitcast", b_.resize(value, 32), kF32)};
     default:
       ISOBIT_UNREACHABLE();
   }
+}
+
+Lanes LaneMath::bits(const Lanes& operand, bool with_one_nan) const {
+  constexpr int kCanonicalNan = 0x7fc00000;
+  Value bits = b_.convert("bitcast", operand.value, kI32);
+  if (with_one_nan) {
+    const Value is_nan = b_.compare(FloatCompare::Unordered, operand.value, operand.value);
+    bits = b_.select(is_nan, b_.constant(bits.type, kCanonicalNan), bits);
+  }
+  return {b_.resize(bits, 64)};
 }
 
 // Whether all lanes provably lie in one interval [q * multiple, (q + 1) * multiple).

@@ -53,6 +53,7 @@ class LaneMath {
   Lanes constant(const language::Node& node) const;
   // A conversion node, of an operand whose type is `from`.
   Lanes convert(const language::Node& node, language::Type from, const Lanes& operand) const;
+  Lanes bits(const Lanes& operand, bool with_one_nan) const;
   // Arithmetic, a comparison or a Select.
   Lanes apply(language::Op op, std::span<const Lanes> operands) const;
   Lanes apply(language::Op op, const Lanes& a, const Lanes& b) const;

@@ -193,6 +193,10 @@ TEST(MapCode, FloatOperationsAreNeverFusedOrApproximate) {
               Not(HasSubstr("v_fma_mix")));
 }
 
+TEST(MapCode, TheExponentialNeedsNoTestForNan) {
+  EXPECT_THAT(Case(kSilu, "sm_90a").code(), Not(::testing::ContainsRegex("setp\\.(nan|num)")));
+}
+
 TEST(MapCode, StaticShapesNeedNoDivision) {
   for (const Call& call : {kSilu, kGather, kPad}) {
     EXPECT_THAT(Case(call, "sm_90a").code(), Not(::testing::ContainsRegex("(div|rem)\\.[su]")));

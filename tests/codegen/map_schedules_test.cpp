@@ -172,6 +172,16 @@ TEST_P(MapOnDevice, TheHighestWriterWins) {
   expect_exact({histogram, "A=13 B=21"});
 }
 
+TEST_P(MapOnDevice, EveryNanHasTheSameBits) {
+  constexpr std::string_view kernel = R"(
+    kernel nans(x: f32[N]) -> (seen: u32[N], scaled: f32[N], hidden: f32[N]) {
+      seen[i] = u32(bits(-sqrt(x[i])))
+      scaled[i] = from_bits(bits(-sqrt(x[i])) >> 1) * x[i]
+      hidden[i] = from_bits(bits(-sqrt(x[i])) >> 1) * (1.0 - (-sqrt(x[i])))
+    })";
+  expect_exact({kernel, "N=256"});
+}
+
 TEST_P(MapOnDevice, MoreRowsThanAGridAxisHolds) {
   expect_exact({"gather", "F=u8 M=66000 P=8 K=1"});
 }
