@@ -102,6 +102,8 @@ const Function& load_function(Device& device, const codegen::Step& step) {
   return *device.functions().get(key, [&] { return device.load(obtain(device, step.unit), step); });
 }
 
+void store_code(Device& device, const codegen::Unit& unit) { obtain(device, unit); }
+
 codegen::Code compile_offline(const codegen::Unit& unit, const Target& target) {
   return counted(unit, [&] {
     codegen::Code code = unit.compile();

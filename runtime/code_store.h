@@ -11,6 +11,9 @@ namespace isobit::runtime {
 
 const Function& load_function(Device& device, const codegen::Step& step);
 
+// Sees to it that the bundle or the disk cache has the unit's code, and loads nothing.
+void store_code(Device& device, const codegen::Unit& unit);
+
 // Compiles with no device. PTX becomes a cubin where the machine has an assembler.
 codegen::Code compile_offline(const codegen::Unit& unit, const Target& target);
 

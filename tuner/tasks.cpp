@@ -6,27 +6,22 @@
 #include "runtime/schedule_choice.h"
 #include "support/error.h"
 #include "tuner/race.h"
+#include "tuner/space.h"
 
 namespace isobit::tuner {
 namespace {
 
 using codegen::Schedule;
 
-// How far down the model's ranking the search goes in each stage, unless it is exhaustive.
-constexpr size_t kCandidatesPerStage = 32;
 constexpr size_t kCandidatesInTable = 16;
 constexpr int kReportedRounds = 10;
 constexpr int kReplaysPerRepetition = 3;
-
-// For each stage, its schedules in the model's order, the default first.
-using Space = std::vector<std::vector<codegen::StageSchedule>>;
 
 class Job {
  public:
   Job(const Subject& subject, const TaskOptions& options, Workbench& workbench,
       const Monitor& monitor)
       : subject_(subject),
-        problem_(subject.specialization.problem),
         options_(options),
         workbench_(workbench),
         monitor_(monitor),
@@ -36,8 +31,9 @@ class Job {
   }
 
   Result check() {
-    std::vector<Schedule> schedules{requested_schedule()};
-    if (options_.exhaustive) std::ranges::copy(covering(space()), std::back_inserter(schedules));
+    std::vector<Schedule> schedules{requested_schedule(subject_, options_)};
+    if (options_.exhaustive)
+      std::ranges::copy(Space(subject_, options_).covering(), std::back_inserter(schedules));
     Trials trials(workbench_, subject_, Task::Check, monitor_, schedules);
     trials.check(schedules);
     if (trials.is_right(schedules[0])) result_.schedule = codegen::to_string(schedules[0]);
@@ -47,26 +43,28 @@ class Job {
 
   Result bench() {
     require_work();
-    const std::vector<Schedule> schedules{requested_schedule()};
+    const std::vector<Schedule> schedules{requested_schedule(subject_, options_)};
     Trials trials(workbench_, subject_, Task::Bench, monitor_, schedules);
     if (!trials.check(schedules).empty()) repeat(trials, schedules[0]);
     trials.report(result_);
-    if (const auto stored = stored_entry()) add_stored_candidates(*stored);
+    if (const auto stored = stored_entry(subject_)) add_stored_candidates(*stored);
     return result_;
   }
 
   Result tune() {
     require_work();
-    if (const auto stored = stored_entry(); stored && !options_.retune) return recall(*stored);
-    const Space candidates = space();
-    const std::vector<Schedule> starts = zipped(candidates);
+    if (const auto stored = stored_entry(subject_); stored && !options_.retune)
+      return recall(*stored);
+    const Space space(subject_, options_);
+    const std::vector<Schedule> starts = space.covering();
     Trials trials(workbench_, subject_, Task::Tune, monitor_, starts);
     const auto start = std::ranges::find_if(
         starts, [&](const Schedule& schedule) { return !trials.check({&schedule, 1}).empty(); });
     if (start != starts.end()) {
       Schedule best = *start;
-      for (size_t stage = 0; stage < candidates.size(); ++stage) {
-        if (runs(best, stage)) best = search_stage(trials, best, stage, candidates[stage]);
+      for (size_t stage = 0; stage < space.stages().size(); ++stage) {
+        if (space.runs(best, stage))
+          best = search_stage(trials, best, stage, space.stages()[stage]);
       }
       time_against(trials, best, trials.is_right(starts[0]) ? starts[0] : best);
     }
@@ -82,58 +80,6 @@ class Job {
       if (tensors[i].role != Role::Input && subject_.views[i].elements() > 0) return;
     }
     fail(ErrorKind::Argument, "its outputs are empty, so there is nothing to time");
-  }
-
-  Schedule requested_schedule() const {
-    if (!options_.schedule.empty()) return codegen::parse_schedule(options_.schedule);
-    return runtime::choose_schedule(subject_.specialization, subject_.dyn).schedule;
-  }
-
-  // It includes what a call gets today, which may come from a neighbouring bucket.
-  Space space() const {
-    const Schedule current = requested_schedule();
-    Space all;
-    for (int stage = 0; stage < std::ssize(problem_.plan.stages); ++stage) {
-      auto& list = all.emplace_back(codegen::stage_schedules(problem_, stage, entry_.key.bucket));
-      if (!options_.exhaustive) list.resize(std::min(list.size(), kCandidatesPerStage));
-      if (stage < std::ssize(current) && std::ranges::count(list, current[stage]) == 0) {
-        list.push_back(current[stage]);
-      }
-    }
-    return all;
-  }
-
-  // A stage doesn't run if the one before it does its work too.
-  bool runs(const Schedule& schedule, size_t stage) const {
-    return std::ranges::count(codegen::lower(problem_, schedule).steps, stage,
-                              &codegen::Step::stage) > 0;
-  }
-
-  // Schedules that between them run every candidate of every stage.
-  std::vector<Schedule> covering(const Space& space) const {
-    std::vector<Schedule> schedules = zipped(space);
-    for (size_t stage = 1; stage < space.size(); ++stage) {
-      const auto runs_stage = [&](const Schedule& schedule) { return runs(schedule, stage); };
-      const auto carrier = std::ranges::find_if(schedules, runs_stage);
-      if (carrier == schedules.end()) continue;
-      Schedule extra = *carrier;
-      for (size_t i = 0; i < space[stage].size(); ++i) {
-        extra[stage] = space[stage][i];
-        if (!runs_stage(schedules[i])) schedules.push_back(extra);
-      }
-    }
-    return schedules;
-  }
-
-  // As few schedules as hold every candidate of every stage. The first is the default.
-  static std::vector<Schedule> zipped(const Space& space) {
-    size_t longest = 1;
-    for (const auto& list : space) longest = std::max(longest, list.size());
-    std::vector<Schedule> schedules(longest);
-    for (size_t i = 0; i < longest; ++i) {
-      for (const auto& list : space) schedules[i].push_back(list[i % list.size()]);
-    }
-    return schedules;
   }
 
   Schedule search_stage(Trials& trials, const Schedule& incumbent, size_t stage,
@@ -174,16 +120,6 @@ class Job {
     result_.schedule = codegen::to_string(schedule);
     result_.microseconds = median(result_.repetitions);
     trials.set_time(schedule, result_.microseconds);
-  }
-
-  // The user's entry for this very bucket, if a call would get it.
-  std::optional<cache::TableEntry> stored_entry() const {
-    const runtime::ScheduleChoice choice =
-        runtime::choose_schedule(subject_.specialization, subject_.dyn);
-    const auto table = cache::user_table(entry_.key.sku);
-    const cache::TableEntry* found = table->find(entry_.key);
-    if (!found || !choice.exact || choice.origin != "tuned") return std::nullopt;
-    return *found;
   }
 
   void add_stored_candidates(const cache::TableEntry& stored) {
@@ -228,7 +164,6 @@ class Job {
   }
 
   const Subject& subject_;
-  const codegen::Problem& problem_;
   const TaskOptions& options_;
   Workbench& workbench_;
   const Monitor& monitor_;

@@ -2,6 +2,8 @@
 
 #include "support/error.h"
 #include "support/json.h"
+#include "support/thread_pool.h"
+#include "tuner/lookahead.h"
 #include "tuner/results.h"
 #include "tuner/tasks.h"
 
@@ -50,6 +52,8 @@ void Worker::serve(Channel& parent) const {
   } catch (const Error& error) {
     return tell(parent, "no_device", error.what());
   }
+  // Two cores stay free, so that nothing delays the thread that times.
+  const Lookahead lookahead(workbench->device, workload_, options_, thread_count() - 2);
   Monitor monitor{[&](std::string_view schedule) { tell(parent, "running", schedule); },
                   [&](std::string_view activity, double fraction) {
                     if (options_.on_progress) tell(parent, "progress", {activity, fraction});

@@ -21,14 +21,15 @@ using ::testing::Ge;
 using ::testing::HasSubstr;
 using ::testing::Lt;
 
-using Checking = RiggedTest;
-
-RiggedDevice::Rig flipping(int tensor, int64_t byte) {
-  return {.misbehave = [=](const Launch& launch) {
-    RiggedDevice::run(launch);
-    RiggedDevice::address_of(launch, tensor)[byte] ^= 1;
-  }};
-}
+class Checking : public RiggedTest {
+ protected:
+  RiggedDevice::Rig flipping(int tensor, int64_t byte) {
+    return {.misbehave = [=, this](const Launch& launch) {
+      device_.run(launch);
+      RiggedDevice::address_of(launch, tensor)[byte] ^= 1;
+    }};
+  }
+};
 
 TEST_F(Checking, CatchesOneFlippedBitAndNamesItsElement) {
   const Case item = make_case(Kernel::load("gather"), {"F=bf16", "M=4", "P=9", "K=256"});
@@ -72,8 +73,8 @@ TEST_F(Checking, CatchesWritesBeforeAfterAndBetweenTheRows) {
 
 TEST_F(Checking, CatchesAWriteOutsideTheWorkspace) {
   const Case item = make_case(Kernel::load("moe"), {"F=bf16", "T=2", "E=2", "S=1", "H=8", "I=8"});
-  const auto write_before_temporary = [](const Launch& launch) {
-    RiggedDevice::run(launch);
+  const auto write_before_temporary = [&](const Launch& launch) {
+    device_.run(launch);
     const int temporary =
         std::ranges::max(launch.step.arguments, {}, &codegen::Argument::index).index;
     RiggedDevice::address_of(launch, temporary)[-1000] = 0;
@@ -86,7 +87,7 @@ TEST_F(Checking, ANanPayloadCountsInACopyAndNotInArithmetic) {
   const auto rig_payloads = [&](const Case& item) {
     int changed = 0;
     device_.rig(item, 0, {.misbehave = [&](const Launch& launch) {
-                  RiggedDevice::run(launch);
+                  device_.run(launch);
                   auto* y = reinterpret_cast<uint16_t*>(RiggedDevice::address_of(launch, 1));
                   for (int i = 0; i < 16 * 1024; ++i) {
                     if (!std::isnan(bf16_to_float(y[i]))) continue;
@@ -122,7 +123,7 @@ TEST_F(Checking, AllSchedulesReachesEveryCandidateOfEveryStage) {
       unseen.emplace(stage, i);
       const auto note = [&, stage, i](const Launch& launch) {
         unseen.erase({stage, i});
-        RiggedDevice::run(launch);
+        device_.run(launch);
       };
       device_.rig(item, i, {.misbehave = note}, stage);
     }

@@ -1,4 +1,4 @@
-// The host, rigged so that a test decides how long each schedule takes and what it gets wrong.
+// A device rigged so that a test decides how long each schedule takes and what it gets wrong.
 #pragma once
 
 #include <gmock/gmock.h>
@@ -27,7 +27,8 @@ class RiggedDevice : public runtime::Device {
     std::function<void(const runtime::Launch&)> misbehave;
   };
 
-  explicit RiggedDevice(const std::string& name = "rigged") : Device(info_named(name)) {}
+  explicit RiggedDevice(Device& real = runtime::open_device({}), const std::string& name = "rigged")
+      : Device(renamed(real.info(), name)), real_(real) {}
 
   // The candidates of one stage, each in the default schedule.
   std::vector<codegen::Schedule> schedules(const Case& item, int stage = 0) const {
@@ -51,7 +52,7 @@ class RiggedDevice : public runtime::Device {
     return codegen::to_string(schedule);
   }
 
-  static void run(const runtime::Launch& launch) { host().launch(launch, nullptr); }
+  void run(const runtime::Launch& launch) { real_.launch(launch, nullptr); }
 
   static uint8_t* address_of(const runtime::Launch& launch, int tensor) {
     const auto& arguments = launch.step.arguments;
@@ -67,7 +68,7 @@ class RiggedDevice : public runtime::Device {
 
   std::unique_ptr<runtime::Function> load(const codegen::Code& code,
                                           const codegen::Step& step) override {
-    return host().load(code, step);
+    return real_.load(code, step);
   }
 
   void launch(const runtime::Launch& launch, runtime::Stream stream) override {
@@ -94,14 +95,12 @@ class RiggedDevice : public runtime::Device {
     double replay() override { return microseconds; }
   };
 
-  static Device& host() { return runtime::open_device({}); }
-
-  static runtime::DeviceInfo info_named(const std::string& name) {
-    runtime::DeviceInfo info = host().info();
+  static runtime::DeviceInfo renamed(runtime::DeviceInfo info, const std::string& name) {
     info.name = name;
     return info;
   }
 
+  Device& real_;
   std::map<std::string, Rig> rigs_;
 };
 

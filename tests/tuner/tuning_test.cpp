@@ -4,15 +4,19 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cmath>
+#include <atomic>
 #include <csignal>
 #include <fstream>
 #include <random>
 
+#include "runtime/pipeline.h"
 #include "support/files.h"
+#include "tests/emulator/emulated_device.h"
 #include "tests/tuner/rigged_device.h"
+#include "tuner/lookahead.h"
 #include "tuner/process.h"
 #include "tuner/race.h"
+#include "tuner/space.h"
 
 namespace isobit::testing {
 namespace {
@@ -60,26 +64,34 @@ TEST_F(Tuning, StoresTheFastestCandidateWhereCallsFindIt) {
   EXPECT_EQ(perform(Task::Tune, item_, {.retune = true}).status, Result::Measured);
 }
 
-TEST_F(Tuning, CombinesTheBestOfEachStage) {
-  const Case moe =
-      make_case(Kernel::load("moe"), {"F=bf16", "T=4", "E=4", "S=2", "H=256", "I=128"});
-  device_.rig(moe, 1, {.microseconds = 70}, 0);
-  device_.rig(moe, 1, {.microseconds = 130}, 1);
-  device_.rig(moe, 1, {.microseconds = 90}, 2);
-  EXPECT_EQ(perform(Task::Tune, moe).microseconds, 70 + 100 + 90);
+// A GPU's reductions have more schedules than the host's.
+class TuningForAGpu : public RiggedTest {
+ protected:
+  Result tune(const Case& item) { return gpu_.sweep({item}, {.task = Task::Tune}).at(0); }
+
+  std::unique_ptr<runtime::Device> emulator_ = emulated_device("sm_80");
+  RiggedDevice gpu_{*emulator_};
+};
+
+TEST_F(TuningForAGpu, CombinesTheBestOfEachStage) {
+  const Case moe = make_case(Kernel::load("moe"), {"F=f32", "T=1", "E=2", "S=2", "H=16", "I=16"});
+  gpu_.rig(moe, 1, {.microseconds = 70}, 0);
+  gpu_.rig(moe, 1, {.microseconds = 130}, 1);
+  gpu_.rig(moe, 1, {.microseconds = 90}, 2);
+  EXPECT_EQ(tune(moe).microseconds, 70 + 100 + 90);
 }
 
-TEST_F(Tuning, RejectsACandidateThatIsFastestBecauseItSkipsItsLastTile) {
-  const Case gemm = make_case(Kernel::load("gemm"), {"F=bf16", "M=8", "N=64", "K=512"});
-  const auto skip_last_tile = [](const Launch& launch) {
-    uint8_t* a = RiggedDevice::address_of(launch, 0);
-    const std::vector<uint8_t> saved(a, a + 2 * 8 * 512);
-    for (int row = 1; row <= 8; ++row) std::fill_n(a + 2 * (row * 512 - 64), 2 * 64, 0);
-    RiggedDevice::run(launch);
-    std::ranges::copy(saved, a);
+TEST_F(TuningForAGpu, RejectsACandidateThatIsFastestBecauseItSkipsItsLastTile) {
+  const Case gemm = make_case(Kernel::load("gemm"), {"F=f32", "M=1", "N=8", "K=128"});
+  const auto skip_last_tile = [&](const Launch& launch) {
+    const std::span tile(reinterpret_cast<float*>(RiggedDevice::address_of(launch, 0)) + 64, 64);
+    std::vector<float> zeros(tile.size());
+    std::ranges::swap_ranges(tile, zeros);
+    gpu_.run(launch);
+    std::ranges::swap_ranges(tile, zeros);
   };
-  const std::string cheat = device_.rig(gemm, 1, {10, skip_last_tile});
-  const Result result = perform(Task::Tune, gemm);
+  const std::string cheat = gpu_.rig(gemm, 1, {10, skip_last_tile});
+  const Result result = tune(gemm);
   EXPECT_THAT(fault_of(result, cheat), HasSubstr("but the reference has"));
   EXPECT_EQ(result.microseconds, 100);
   EXPECT_THAT(result.table, ::testing::Not(HasSubstr(cheat)));
@@ -154,8 +166,8 @@ TEST_F(Tuning, EveryDeviceGetsAShareOfTheCases) {
 
 TEST_F(Tuning, ADeviceUnderAnotherNameFindsTheEntry) {
   perform(Task::Tune, item_);
-  EXPECT_EQ(RiggedDevice("rigged_VF").sweep({item_}, {.task = Task::Tune})[0].status,
-            Result::Cached);
+  RiggedDevice virtualised(runtime::open_device({}), "rigged_VF");
+  EXPECT_EQ(virtualised.sweep({item_}, {.task = Task::Tune})[0].status, Result::Cached);
 }
 
 TEST_F(Tuning, WinnersAtFewTokensAreNotUsedAtMany) {
@@ -189,6 +201,40 @@ TEST_F(Tuning, ShardsMergeToOneTableInAnyOrder) {
   merge_tables(shards);
   merge_tables({&shards.back(), 1});
   EXPECT_EQ(perform(Task::Tune, item_).microseconds, 40);
+}
+
+// An H100 as far as compiling goes. Nothing can run on it.
+class PaperGpu : public runtime::Device {
+ public:
+  PaperGpu() : Device({.target = find_target("sm_90a")}) {}
+
+  codegen::Code assemble(codegen::Code code) override {
+    ++compilations;
+    compilations.notify_all();
+    return code;
+  }
+  std::unique_ptr<runtime::Function> load(const codegen::Code&, const codegen::Step&) override {
+    return std::make_unique<runtime::Function>();
+  }
+  void launch(const Launch&, runtime::Stream) override { FAIL(); }
+
+  std::atomic<int> compilations = 0;
+};
+
+TEST_F(Tuning, WhatIsCompiledAheadIsNotCompiledAgain) {
+  const std::vector<Component> present = components();
+  if (!std::ranges::find(present, "NVRTC", &Component::name)->found) GTEST_SKIP() << "no NVRTC";
+  const Workload workload{item_, make_case(Kernel::load("gemm"), {"F=f16", "M=1", "N=8", "K=64"})};
+  const SweepOptions options{.task = Task::Bench};
+  PaperGpu gpu;
+  {
+    const tuner::Lookahead lookahead(gpu, workload, options, 2);
+    gpu.compilations.wait(0);
+  }
+  const tuner::Subject gemm = tuner::subject_of(workload[1], gpu.target());
+  const runtime::Pipeline pipeline(gpu, gemm.specialization.problem,
+                                   tuner::requested_schedule(gemm, {}));
+  EXPECT_EQ(gpu.compilations, 1);
 }
 
 class Calls : public RiggedTest {
