@@ -195,3 +195,19 @@ def test_a_report_never_replaces_a_run(runs):
     before = (runs / "90.json").read_bytes()
     assert isobit("report", "-o", runs / "90.json", runs / "89.json").returncode == 2
     assert (runs / "90.json").read_bytes() == before
+
+
+def test_one_changed_bit_of_a_kernel_fails_the_gate(tmp_path, monkeypatch):
+    monkeypatch.setenv("ISOBIT_CACHE_DIR", str(tmp_path / "cache"))
+    for name, flip in (("old", 0), ("same", 0), ("new", 1)):
+        (tmp_path / "copy.kern").write_text(
+            "kernel copy(x: i32[dyn N]) -> (y: i32[N]) {"
+            f"  y[i] = i32(x[i] ^ (if i == 777 then {flip} else 0)) }}"
+        )
+        options = ["--set", "N=4096", "--device", "cpu", "--repetitions", "1"]
+        result = isobit("bench", tmp_path / "copy.kern", *options, "-o", tmp_path / f"{name}.json")
+        assert result.returncode == 0, result.stderr
+    for name, changed in (("same", False), ("new", True)):
+        result = isobit("compare", tmp_path / "old.json", tmp_path / f"{name}.json")
+        assert ("bits changed" in result.stdout) == changed
+    assert result.returncode == 1
