@@ -1,3 +1,5 @@
 find_package(benchmark REQUIRED)
-add_executable(runtime_bench runtime.cpp)
-target_link_libraries(runtime_bench PRIVATE isobit_testing benchmark::benchmark)
+foreach(name IN ITEMS reference runtime)
+  add_executable(${name}_bench ${name}.cpp)
+  target_link_libraries(${name}_bench PRIVATE isobit_testing benchmark::benchmark)
+endforeach()

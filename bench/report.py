@@ -4,6 +4,7 @@ import argparse
 import datetime
 import json
 import random
+import resource
 import shutil
 import subprocess
 import tempfile
@@ -36,7 +37,8 @@ def write_runs(folder: Path, recorded: Path, runs: int, benchmarks: int) -> None
                 | {"real_time": entry["real_time"] * drift}
                 for entry in originals[index]
             ]
-        (folder / f"{day:04}.json").write_text(json.dumps(run, indent=1))
+        # As long as indented JSON, and much faster to write.
+        (folder / f"{day:04}.json").write_text(json.dumps(run, separators=(",\n   ", ": ")))
 
 
 def seconds_to_open(report: Path) -> float:
@@ -65,7 +67,9 @@ def main() -> None:
         subprocess.run([ISOBIT, "report", folder, "-o", report], check=True)
         written = time.perf_counter() - start
         print(f"{read / 1e6:.0f} MB of runs, {report.stat().st_size / 1e6:.1f} MB of report")
-        print(f"written in {written:.2f} s, opened in {seconds_to_open(report):.2f} s")
+        used = resource.getrusage(resource.RUSAGE_CHILDREN)
+        print(f"written in {written:.2f} s, with {used.ru_utime + used.ru_stime:.2f} s of CPU")
+        print(f"opened in {seconds_to_open(report):.2f} s")
 
 
 if __name__ == "__main__":
