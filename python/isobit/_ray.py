@@ -10,10 +10,12 @@ import dataclasses
 import json
 import logging
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ from isobit.__main__ import PROGRAM
 
 _NODE_LABEL = "ray.io/node-id"
 _RETRIES = 3
+_CONNECT_SECONDS = 10
 _PROBE_SECONDS = 120
 _PR_SET_PDEATHSIG = 1
 _MISMATCH, _ENVIRONMENT = 1, 3
@@ -182,8 +185,22 @@ def _sweep(request: Request, scratch: Path) -> Sequence[_Outcome]:
     return outcomes
 
 
+def _require_listener(address: str) -> None:
+    """Ray itself retries a mistyped address for many minutes."""
+    if address in ("auto", "local"):
+        return
+    parts = urllib.parse.urlsplit(address if "://" in address else f"//{address}")
+    if not (parts.hostname and parts.port):
+        raise ValueError(f"--ray is {address!r}; write HOST:PORT, ray://HOST:PORT, auto or local")
+    try:
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise OSError(f"no Ray cluster answers at {address}: {error}") from None
+
+
 def tune(request: Request) -> int:
     """Returns the command's exit status."""
+    _require_listener(request.address)
     # Ray prints its notices, such as a worker's death, on standard output.
     with contextlib.redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:
         ray.init(request.address, logging_level=logging.WARNING, log_to_driver=False)

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -108,3 +109,10 @@ def test_a_device_that_the_cluster_lacks_is_an_error(cluster):
     _, address, environment = cluster
     done = run_command(*SWEEP, "--ray", address, "--device", "cuda", env=environment)
     assert (done.returncode, "has no cuda device" in done.stderr) == (3, True)
+
+
+def test_an_address_with_no_cluster_is_refused_at_once():
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        done = run_command(*SWEEP, "--ray", f"127.0.0.1:{silent.getsockname()[1]}")
+    assert (done.returncode, "no Ray cluster answers" in done.stderr) == (3, True)
