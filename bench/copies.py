@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ceilings
 import harness
 import precompile
 import torch
@@ -172,14 +173,6 @@ def make_trial(
     return Trial(name, inputs, moved / copy_tbs / 1e6, check_peer, check_bits, reset)
 
 
-def copy_ceiling_tbs() -> float:
-    """The bytes read and written by a plain copy of 1 GiB, in TB/s."""
-    source = _random(1 << 29)
-    target = torch.empty_like(source)
-    graphs = {"copy": harness.Graph([lambda: target.copy_(source)] * 2)}
-    return 2 * source.nbytes / harness.microseconds_per_call(graphs, lambda: None)["copy"] / 1e6
-
-
 @contextlib.contextmanager
 def _without_pdl() -> Iterator[None]:
     isobit.set_launch_overlap(False)
@@ -207,8 +200,7 @@ def results(arguments: argparse.Namespace) -> Iterator[harness.Result]:
             for peer in operation.peers():
                 for config in best.candidates(name, peer):
                     peer.prepare(inputs, config)()
-    copy_tbs = copy_ceiling_tbs()
-    print(f"the floor is the time at a plain copy's {copy_tbs:.2f} TB/s")
+    copy_tbs = ceilings.copy_tbs()
     for name, operation, shape in rows:
         ours = [
             Contender("isobit", _bind(operation.ours)),

@@ -12,6 +12,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import ceilings
 import harness
 import precompile
 import torch
@@ -150,6 +151,7 @@ def results(cells: list[Cell], arguments: argparse.Namespace) -> Iterator[harnes
     best = harness.BestConfigs(arguments.configs)
     if not arguments.no_peers:
         compile_peers(cells, best)
+    arguments.read_tbs = arguments.read_tbs or ceilings.read_tbs()
     for cell in cells:
         others = [] if arguments.no_peers else peers(cell.rows_per_expert)
         trial = make_trial(cell, arguments)
@@ -161,8 +163,10 @@ def main() -> None:
     harness.add_comparison_arguments(parser)
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=["bf16"])
     parser.add_argument("--routing", nargs="+", choices=ROUTINGS, default=["uniform"])
-    parser.add_argument("--read-tbs", type=float, default=3.18, help="the GPU's read bandwidth")
-    parser.add_argument("--tflops", type=float, default=797, help="the GPU's 16-bit GEMM rate")
+    parser.add_argument("--read-tbs", type=float, help="the read bandwidth; by default, measured")
+    parser.add_argument(
+        "--tflops", type=float, default=797, help="the GEMM rate; by default, an H100's"
+    )
     arguments = parser.parse_args()
     harness.start_gpu()
     torch.manual_seed(0)
