@@ -4,15 +4,21 @@ A framework is never imported here. One of its tensors shows that the caller has
 """
 
 import abc
-import functools
+import itertools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from isobit import _dtypes
 
 Tensor = Any
 Shape = tuple[int, ...]
+Allocator = Callable[[], tuple[Tensor, ...]]
+
+
+class Output(NamedTuple):
+    shape: Shape
+    dtype: Any  # The framework's own.
 
 
 def compact_strides(shape: Sequence[int]) -> Shape:
@@ -21,6 +27,13 @@ def compact_strides(shape: Sequence[int]) -> Shape:
         strides.append(step)
         step *= max(size, 1)
     return tuple(reversed(strides))
+
+
+def _allocator(empty: Callable[..., Tensor], calls: Sequence[tuple[Any, ...] | None]) -> Allocator:
+    present = [arguments for arguments in calls if arguments]
+    if len(present) < len(calls):
+        return lambda: tuple([arguments and empty(*arguments) for arguments in calls])
+    return (lambda: tuple(itertools.starmap(empty, present))) if present else tuple
 
 
 class Framework(abc.ABC):
@@ -40,9 +53,9 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def empty(self, shape: Shape, dtype: Any) -> Tensor: ...
 
-    def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Tensor]:
-        """The quickest way to call `empty` with these arguments again and again."""
-        return functools.partial(self.empty, shape, dtype)
+    def allocator(self, outputs: Sequence[Output | None]) -> Allocator:
+        """The quickest way to make these tensors, with None for None, again and again."""
+        return _allocator(self.empty, outputs)
 
     def workspace(self, size: int) -> Tensor:
         return self.empty((size,), self.dtype("uint8"))
@@ -64,15 +77,18 @@ class _Torch(Framework):
     def empty(self, shape: Shape, dtype: Any) -> Tensor:
         return self._module.empty(shape, dtype=dtype, device=self._device)
 
-    def allocator(self, shape: Shape, dtype: Any) -> Callable[[], Tensor]:
+    def allocator(self, outputs: Sequence[Output | None]) -> Allocator:
         # Inductor's allocator skips the dispatcher, which would cost as much as the launch.
         core, index = self._module._C, self._device.index
         guards = getattr(getattr(core, "_dynamo", None), "guards", None)
         direct = getattr(guards, f"_empty_strided_{self._device.type}", None)
-        usual = super().allocator(shape, dtype)
-        if direct is None:
+        usual = super().allocator(outputs)
+        if direct is None or not outputs:
             return usual
-        on_current_device = functools.partial(direct, shape, compact_strides(shape), dtype)
+        strided = [
+            each and (each.shape, compact_strides(each.shape), each.dtype) for each in outputs
+        ]
+        on_current_device = _allocator(direct, strided)
         if self._device.type == "cpu":
             return on_current_device
         current_device = core._cuda_getDevice

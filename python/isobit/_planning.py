@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from isobit import _core, _dtypes, _frameworks
@@ -112,7 +112,7 @@ class Call:
     def __init__(self, operation: str) -> None:
         self._operation = operation
         self._tensors: list[Tensor] = []
-        self._allocators: list[Callable[[], Tensor]] = []
+        self._outputs: list[_frameworks.Output | None] = []
         # The first tensor's name, device and framework, which the others must share.
         self._first: tuple[str, str, _frameworks.Framework] | None = None
 
@@ -168,13 +168,13 @@ class Call:
             element = (dtype.dtype, dtype.framework_dtype, dtype.item_bytes)
         if math.prod(filter(None, shape)) * element[2] >= 2**63:
             self.fail(f"shape {list(shape)} of {name} is too large")
-        source = len(self._tensors) + len(self._allocators)
-        self._allocators.append(self._framework.allocator(tuple(shape), element[1]))
+        source = len(self._tensors) + len(self._outputs)
+        self._outputs.append(_frameworks.Output(tuple(shape), element[1]))
         return Layout(name, source, *element, tuple(shape), compact_strides(shape))
 
     def allocate_none(self) -> None:
         """Adds None to the call's result."""
-        self._allocators.append(type(None))
+        self._outputs.append(None)
 
     def require_dtype(self, tensor: Layout, *dtypes: str) -> None:
         if tensor.dtype not in dtypes:
@@ -225,12 +225,11 @@ class Call:
         return self._first[2]
 
     def _plan(self, kernel: _core.Kernel | None, arguments: Sequence[Layout]) -> _core.Plan:
-        allocators = tuple(self._allocators)
         return _core.Plan(
             kernel,
             [self.view(tensor) for tensor in arguments],
             [tensor.source for tensor in arguments],
-            (lambda: tuple([allocate() for allocate in allocators])) if allocators else tuple,
+            self._framework.allocator(self._outputs),
             self._framework.workspace,
             self._framework.stream,
         )
