@@ -40,6 +40,7 @@ void add_sort_step(const Gemm& gemm, SortTensors tensors, bool count_only, NodeI
                         .shared_bytes = 2 * 4 * gemm.buckets(),
                         .uses_tiles = false};
   launch.constant("kRowsPerBlock", kSortRowsPerBlock);
+  launch.constant("kStages", static_cast<int>(gemm.problem.plan.stages.size()));
   launch.flag("kCountOnly", count_only);
   executable.steps.emplace_back(make_step(gemm, launch, stage)).blocks = blocks;
 }
@@ -69,7 +70,7 @@ SortTensors sort_rows(const Gemm& gemm, Executable& executable) {
   const NodeId is_one = program.apply(Op::LessEqual, {blocks, program.integer(1)});
   const NodeId counting = program.apply(Op::Select, {is_one, program.integer(0), blocks});
   const NodeId counts = program.apply(Op::Mul, {counting, program.integer(gemm.buckets())});
-  const NodeId starts = program.integer(gemm.buckets() + 1);
+  const NodeId starts = program.integer(gemm.buckets() + 1 + std::ssize(gemm.problem.plan.stages));
   program.tensors.push_back({name, DType::I32, {rows}, Role::Temporary});
   program.tensors.push_back({name + " starts", DType::I32, {starts}, Role::Temporary});
   program.tensors.push_back({name + " counts", DType::I32, {counts}, Role::Temporary});
@@ -102,12 +103,14 @@ void prepare_tiles(const Gemm& gemm, const Tiling& tiling, StageSource& stage,
     grouping = gemm.is_dense() ? "Dense" : "Scan";
     stage.add_method("int start(int group)", "group == 0 ? 0 : rows()");
     stage.add_method("int row_at(int position)", "position");
+    stage.add_method("int* claims()", "nullptr");
   } else {
     const SortTensors sorted = sort_rows(gemm, executable);
     stage.add_scratch("order", sorted.order);
     stage.add_scratch("starts", sorted.starts);
     stage.add_method("int start(int group)", "starts()[group]");
     stage.add_method("int row_at(int position)", "order()[position]");
+    stage.add_method("int* claims()", fmt::format("starts() + kBuckets + {}", 1 + gemm.stage));
   }
 
   launch.constants += fmt::format(

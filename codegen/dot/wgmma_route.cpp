@@ -21,7 +21,9 @@ struct Knobs {
   int cluster;    // Blocks that share their weights.
   int blocks;     // On each processor.
   int evict;      // Weights are the first to leave L2.
-  int fence;
+  int claim;      // Blocks claim tiles as they go, rather than take every nth.
+  int stagger;    // The second consumer trails the first.
+  int prefetch;   // KiB of likely weights that a block fetches while the sort runs.
 
   int threads() const { return (consumers + 1) * 128; }
   int columns() const { return consumers * slices * 64; }
@@ -36,7 +38,9 @@ const KnobTable<Knobs> kKnobs(
               {"cluster", &Knobs::cluster, {1, 2}},
               {"blocks", &Knobs::blocks, {1, 2}},
               {"evict", &Knobs::evict, {0, 1}},
-              {"fence", &Knobs::fence, {1, 0}}});
+              {"claim", &Knobs::claim, {0, 1}},
+              {"stagger", &Knobs::stagger, {0, 1}},
+              {"prefetch", &Knobs::prefetch, {0, 64, 128}}});
 
 constexpr int kMostBuffers = 12;
 
@@ -48,20 +52,20 @@ struct Budget {
         (gemm.problem.target.shared_bytes + kReservedBytes) / knobs.blocks - kReservedBytes;
     const int buffer = (knobs.columns() * gemm.dot_count() + knobs.rows) * knobs.depth * 2 + 16;
     const int fixed =
-        knobs.consumers * knobs.slices * 2048 + plans * (knobs.rows * (8 + row_size) + 32) + 16;
+        knobs.consumers * knobs.slices * 2048 + plans * (knobs.rows * (8 + row_size) + 64) + 16;
     buffers = std::min((available - fixed) / buffer, kMostBuffers);
     shared_bytes = fixed + buffers * buffer;
 
-    const int needed = knobs.slices * gemm.dot_count() * knobs.rows / 2 + 40;
+    // Consumers hold the sums, and the gathering waves an address for every eighth row.
+    const int consumer_needs = knobs.slices * gemm.dot_count() * knobs.rows / 2 + 40;
+    const int producer_needs = static_cast<int>(round_up(knobs.rows / 4 + 28, 8));
     const int even_share = 65536 / (knobs.threads() * knobs.blocks) / 8 * 8;
-    if (needed + 24 > even_share) {
-      producer_registers = knobs.blocks == 1 && needed <= 200 ? 56 : 40;
+    if (consumer_needs + 24 > even_share && even_share <= 248) {
+      producer_registers = producer_needs;
       consumer_registers =
           (even_share * (knobs.consumers + 1) - producer_registers) / knobs.consumers / 8 * 8;
-      consumer_registers = std::min(consumer_registers, 248);
     }
-    fits = buffers >= 3 && needed <= std::max(even_share, consumer_registers);
-    if (even_share > 248) consumer_registers = 0;
+    fits = buffers >= 3 && consumer_needs <= std::max(even_share, consumer_registers);
   }
 
   int plans;
@@ -192,7 +196,7 @@ class WgmmaRoute : public Route {
     const int row_size = row_bytes(gemm);
     std::vector<Candidate> all;
     kKnobs.for_each([&](const Knobs& knobs) {
-      if (!fits(gemm, row_size, knobs) || !knobs.fence) return;
+      if (!fits(gemm, row_size, knobs) || knobs.claim || knobs.stagger || knobs.prefetch) return;
       if (knobs.rows > 2 * traffic.group_sizes.back() + 16) return;
       all.push_back({kKnobs.print(knobs), estimate(gemm, traffic, row_size, knobs)});
     });
@@ -216,7 +220,10 @@ class WgmmaRoute : public Route {
                         .depth = knobs.depth};
     StageSource source(gemm);
     TemplateLaunch launch = describe_launch(gemm, knobs);
+    const size_t steps_before = executable.steps.size();
     prepare_tiles(gemm, tiling, source, launch, executable);
+    const bool follows_sort = executable.steps.size() > steps_before;
+    launch.constant("kPrefetchBytes", follows_sort ? knobs.prefetch * 1024 : 0);
     source.add_method("const TensorMap* weight_map(int dot)",
                       fmt::format("dot == 0 ? {} : {}", source.arguments().tensor_map(0),
                                   source.arguments().tensor_map(gemm.dot_count() - 1)));
@@ -260,7 +267,8 @@ class WgmmaRoute : public Route {
     launch.constant("kProducerRegisters", budget.producer_registers);
     launch.constant("kConsumerRegisters", budget.consumer_registers);
     launch.flag("kEvictWeights", knobs.evict != 0);
-    launch.flag("kFence", knobs.fence != 0);
+    launch.flag("kClaims", knobs.claim && !gemm.is_dense());
+    launch.flag("kStaggers", knobs.stagger && knobs.consumers == 2);
     launch.flag("kOutputAligned", gemm.output_is_aligned());
     return launch;
   }

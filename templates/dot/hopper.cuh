@@ -6,6 +6,9 @@ DEVICE void cluster_barrier() {
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
+// Returns the old value.
+DEVICE int global_increment(int* counter) { return atomicAdd(counter, 1); }
+
 // Barriers in shared memory. A phase ends when its arrivals and its expected bytes are all in.
 
 using Barrier = u64;
@@ -36,6 +39,17 @@ DEVICE void arrive_expecting(Barrier* barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
                "r"(bytes)
                : "memory");
+}
+
+// Stores to the same place in block `rank` of the cluster, and counts the bytes at its `barrier`.
+DEVICE void send_to(int* place, int value, Barrier* barrier, int rank) {
+  asm volatile(
+      "{\n.reg .b32 place, barrier;\nmapa.shared::cluster.u32 place, %0, %3;\n"
+      "mapa.shared::cluster.u32 barrier, %2, %3;\n"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [place], %1, [barrier];\n}" ::"r"(
+          shared_address(place)),
+      "r"(value), "r"(shared_address(barrier)), "r"(rank)
+      : "memory");
 }
 
 // Arrives when all this thread's copy_async calls so far have landed.
@@ -94,6 +108,12 @@ DEVICE void copy_box(Piece* to, const TensorMap* map, int x, int y, int z, Barri
         "h"(static_cast<u16>((1 << kBlocks) - 1)), "l"(policy)
         : "memory");
   }
+}
+
+// Brings the box at (x, y, z) as far as L2.
+DEVICE void prefetch_box(const TensorMap* map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(x),
+               "r"(y), "r"(z));
 }
 
 // Warpgroups: four waves that share registers and matrix instructions.

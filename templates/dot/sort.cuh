@@ -77,6 +77,10 @@ DEVICE void run(const Stage& stage) {
   if constexpr (!kCountOnly) {
     block_barrier();
     if (thread < kWave) accumulate_totals(stage, shared);
+    // After the starts, each stage has a count of the tiles that its blocks have claimed.
+    for (int i = block_index() * kThreads + thread; i < kStages; i += block_count() * kThreads) {
+      stage.starts()[kBuckets + 1 + i] = 0;
+    }
     block_barrier();
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {

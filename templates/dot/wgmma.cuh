@@ -10,12 +10,14 @@
 
 constexpr int kGroupThreads = 128;
 constexpr int kGatherThreads = 64;
+constexpr int kGatherUnit = kWave;  // Rows are planned and copied in multiples of this.
 constexpr int kConsumerWaves = kConsumers * 4;
 constexpr int kLinePieces = 8;  // The swizzle fixes a line in shared memory at 128 bytes.
 constexpr int kLineElements = kLinePieces * kPieceElements;
 constexpr int kPanels = kDepth / kLineElements;
 constexpr int kBandBytes = 8 * kLinePieces * sizeof(Piece);
-constexpr int kWavePieces = 2 * kSlices;  // A wave's share of an output row.
+constexpr int kWavePieces = 2 * kSlices;    // A wave's share of an output row.
+constexpr int kStepsToPlan = 512 / kDepth;  // They last about as long as planning a tile does.
 static_assert(kColumns == kConsumers * kSlices * 64 && kRows % 16 == 0);
 
 struct Buffer {
@@ -25,8 +27,13 @@ struct Buffer {
 
 struct Plan {
   const u16* inputs[kRows];
-  Stage::Row rows[kRows];  // Up to a multiple of 16, the last row repeats.
+  Stage::Row rows[kRows];  // Up to a multiple of kGatherUnit, the last row repeats.
   Tile tile;
+  int has_zeros;    // An input is null.
+  int number;       // Of the tile, as the cluster's first block claimed it.
+  Barrier claimed;  // `number` has arrived.
+  Barrier ending;   // The loads are nearly all on their way.
+  Barrier leading;  // The first consumer is under way.
 };
 
 // A ring of kCount slots between writers and readers, each of which keeps a Cursor.
@@ -57,6 +64,7 @@ struct Ring {
   DEVICE void wait_empty(Cursor at) { wait_for_phase(&empty[at.slot], at.lap ^ 1); }
 };
 using BufferCursor = Ring<kBuffers>::Cursor;
+using PlanCursor = Ring<kPlans>::Cursor;
 
 struct Shared {
   Buffer buffers[kBuffers];
@@ -69,14 +77,29 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 DEVICE int cluster_rank() { return u32(block_index()) % kCluster; }
 
+// Blocks that claim each tile just before they need it start tiles in order, so those that share
+// rows or weights read them at about the same time.
+DEVICE int claim_tile(const Stage& stage, Plan& plan, int lap) {
+  int number = 0;
+  if (lane_index() == 0 && cluster_rank() == 0) {
+    number = block_count() / kCluster + global_increment(stage.claims());
+    if constexpr (kCluster > 1) send_to(&plan.number, number, &plan.claimed, 1);
+  } else if (lane_index() == 0) {
+    arrive_expecting(&plan.claimed, sizeof(int));
+    wait_for_phase(&plan.claimed, lap);
+    number = plan.number;
+  }
+  return shuffle(number, 0);
+}
+
 DEVICE void plan_tiles(const Stage& stage, Shared& shared) {
   const TileWalk walk(stage);
-  Ring<kPlans>::Cursor at;
-  for (int number = block_index() / kCluster;; number += block_count() / kCluster) {
+  PlanCursor at;
+  for (int number = block_index() / kCluster;;) {
     int first = 0;
     const Tile tile = walk.find(number, cluster_rank(), first);
-    shared.plan_ring.wait_empty(at);
     Plan& plan = shared.plans[at.slot];
+    bool has_zeros = false;
     if (tile.rows > 0) {
       constexpr int kPerLane = ceil_div(kRows, kWave);
       int rows[kPerLane];
@@ -87,26 +110,41 @@ DEVICE void plan_tiles(const Stage& stage, Shared& shared) {
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
         const int place = lane_index() + i * kWave;
-        if (place >= ceil_div(tile.rows, 16) * 16) break;
-        plan.inputs[place] = stage.input(rows[i]);
+        if (place >= kRows || i * kWave >= tile.rows) break;
+        const u16* input = stage.input(rows[i]);
+        has_zeros |= !input;
+        plan.inputs[place] = input;
         plan.rows[place] = stage.row(rows[i]);
       }
     }
-    if (lane_index() == 0) plan.tile = tile;
+    has_zeros = lanes_where(has_zeros) != 0;
+    if (lane_index() == 0) {
+      plan.tile = tile;
+      plan.has_zeros = has_zeros;
+    }
     arrive(&shared.plan_ring.full[at.slot]);
     if (tile.rows < 0) return;
+
+    const PlanCursor done = at;
     at.advance();
+    shared.plan_ring.wait_empty(at);
+    if constexpr (kClaims) {
+      wait_for_phase(&plan.ending, done.lap);
+      number = claim_tile(stage, plan, done.lap);
+    } else {
+      number += block_count() / kCluster;
+    }
   }
 }
 
 // Calls `work` on each of the block's plans in turn.
 template <typename Work>
 DEVICE void for_each_plan(Shared& shared, Work work) {
-  for (Ring<kPlans>::Cursor at;; at.advance()) {
+  for (PlanCursor at;; at.advance()) {
     shared.plan_ring.wait_full(at);
     const Plan& plan = shared.plans[at.slot];
     if (plan.tile.rows < 0) return;
-    work(plan);
+    work(plan, at);
     arrive(&shared.plan_ring.empty[at.slot]);
   }
 }
@@ -116,11 +154,14 @@ DEVICE void copy_weights(const Stage& stage, Shared& shared) {
   const u64 policy = cache_policy(kEvictWeights);
   const int own_lines = cluster_rank() * (kColumns / kCluster);
   BufferCursor at;
-  for_each_plan(shared, [&](const Plan& plan) {
+  for_each_plan(shared, [&](const Plan& plan, PlanCursor plan_at) {
     const Tile tile = plan.tile;
 #pragma unroll 1
     for (int step = 0; step < step_count(stage); ++step, at.advance()) {
       shared.buffer_ring.wait_empty(at);
+      if (kClaims && step == maximum(step_count(stage) - kStepsToPlan, 0)) {
+        arrive(&shared.plans[plan_at.slot].ending);
+      }
       Barrier* full = &shared.buffer_ring.full[at.slot];
       arrive_expecting(full, sizeof(Buffer::weights));
 #pragma unroll
@@ -136,40 +177,71 @@ DEVICE void copy_weights(const Stage& stage, Shared& shared) {
   });
 }
 
-// Each thread copies the same piece of every eighth row.
-DEVICE void gather_step(const Stage& stage, const Plan& plan, int rows, int step, Buffer& buffer) {
-  constexpr int kBatch = 6;  // Addresses that are read together, to wait for them once.
-  const int piece = u32(thread_index()) % kLinePieces;
-  const int first_line = u32(thread_index()) % kGatherThreads / kLinePieces;
+// A gathering thread copies the same piece of every eighth row.
+DEVICE int gathered_piece() { return u32(thread_index()) % kLinePieces; }
+DEVICE int gathered_row(int octet) {
+  return octet * 8 + u32(thread_index()) % kGatherThreads / kLinePieces;
+}
+
+DEVICE Piece* gathered_place(Buffer& buffer, int panel, int octet) {
+  return &buffer.inputs[panel][gathered_row(octet)][gathered_piece() ^ gathered_row(0)];
+}
+
+// Two waves keep up with the matrix unit only if a copy is one instruction. So a run of steps
+// shares its addresses and differs in constant offsets, and no copy has a condition of its own.
+DEVICE void gather_tile(const Stage& stage, Shared& shared, const Plan& plan, int rows,
+                        BufferCursor& at) {
+  constexpr int kRun = 256 / kDepth;
+#pragma unroll 1
+  for (int first = 0; first < step_count(stage); first += kRun) {
+    const int k = first * kDepth + gathered_piece() * kPieceElements;
+    const u16* starts[kRows / 8];
 #pragma unroll
-  for (int octet = 0; octet < kRows / 8; octet += kBatch) {
-    if (octet * 8 >= rows) break;
-    const int count = minimum(kBatch, kRows / 8 - octet);
-    const u16* starts[kBatch];
-#pragma unroll
-    for (int i = 0; i < count; ++i) starts[i] = plan.inputs[(octet + i) * 8 + first_line];
-#pragma unroll
-    for (int i = 0; i < count * kPanels; ++i) {
-      const int line = (octet + i / kPanels) * 8 + first_line;
-      const int k = step * kDepth + i % kPanels * kLineElements + piece * kPieceElements;
-      const u16* start = starts[i / kPanels];
-      if (line < rows) {
-        copy_async(&buffer.inputs[i % kPanels][line][piece ^ first_line], advance(start, k),
-                   start ? 2 * piece_length(stage, k) : 0);
-      }
+    for (int octet = 0; octet < kRows / 8; ++octet) {
+      starts[octet] = advance(plan.inputs[gathered_row(octet)], k);
     }
+#pragma unroll
+    for (int step = 0; step < kRun; ++step, at.advance()) {
+      if (first + step >= step_count(stage)) break;
+      shared.buffer_ring.wait_empty(at);
+#pragma unroll
+      for (int i = 0; i < kRows / 8 * kPanels; ++i) {
+        const int octet = i / kPanels;
+        const int offset = step * kDepth + i % kPanels * kLineElements;
+        if (i % (kGatherUnit / 8 * kPanels) == 0 && octet * 8 >= rows) break;
+        copy_async(gathered_place(shared.buffers[at.slot], i % kPanels, octet),
+                   starts[octet] + offset, 2 * piece_length(stage, k + offset));
+      }
+      arrive_after_copies(&shared.buffer_ring.full[at.slot]);
+    }
+  }
+}
+
+// The same for the rare tile with a row that is out of range, and so reads zeros.
+DEVICE void gather_tile_with_zeros(const Stage& stage, Shared& shared, const Plan& plan, int rows,
+                                   BufferCursor& at) {
+#pragma unroll 1
+  for (int step = 0; step < step_count(stage); ++step, at.advance()) {
+    shared.buffer_ring.wait_empty(at);
+#pragma unroll 1
+    for (int i = 0; i < ceil_div(rows, 8) * kPanels; ++i) {
+      const u16* start = plan.inputs[gathered_row(i / kPanels)];
+      const int k = step * kDepth + i % kPanels * kLineElements + gathered_piece() * kPieceElements;
+      copy_async(gathered_place(shared.buffers[at.slot], i % kPanels, i / kPanels),
+                 advance(start, k), start ? 2 * piece_length(stage, k) : 0);
+    }
+    arrive_after_copies(&shared.buffer_ring.full[at.slot]);
   }
 }
 
 DEVICE void gather_inputs(const Stage& stage, Shared& shared) {
   BufferCursor at;
-  for_each_plan(shared, [&](const Plan& plan) {
+  for_each_plan(shared, [&](const Plan& plan, PlanCursor) {
     const int rows = shuffle(plan.tile.rows, 0);
-#pragma unroll 1
-    for (int step = 0; step < step_count(stage); ++step, at.advance()) {
-      shared.buffer_ring.wait_empty(at);
-      gather_step(stage, plan, rows, step, shared.buffers[at.slot]);
-      arrive_after_copies(&shared.buffer_ring.full[at.slot]);
+    if (shuffle(plan.has_zeros, 0)) {
+      gather_tile_with_zeros(stage, shared, plan, rows, at);
+    } else {
+      gather_tile(stage, shared, plan, rows, at);
     }
   });
   commit_copies();
@@ -194,7 +266,7 @@ DEVICE void release_buffer(Shared& shared, int slot) {
 
 template <int kWidth>
 DEVICE void multiply(const Stage& stage, Shared& shared, int consumer, BufferCursor& at,
-                     Sums& sums) {
+                     Barrier* leading, Sums& sums) {
   constexpr int kPanelPieces = kDots * kColumns * kLinePieces;
   int previous = 0;
 #pragma unroll 1
@@ -204,7 +276,7 @@ DEVICE void multiply(const Stage& stage, Shared& shared, int consumer, BufferCur
         describe_operand(buffer.weights[0][0][consumer * kSlices * 64], kSlices * kBandBytes);
     const u64 inputs = describe_operand(buffer.inputs[0][0], kBandBytes);
     shared.buffer_ring.wait_full(at);
-    if constexpr (kFence) show_copies_to_matrix_unit();
+    show_copies_to_matrix_unit();
     begin_multiplies();
 #pragma unroll
     for (int k = 0; k < kDepth; k += 16) {
@@ -222,6 +294,9 @@ DEVICE void multiply(const Stage& stage, Shared& shared, int consumer, BufferCur
     commit_multiplies();
     wait_for_multiplies<1>();
     if (step > 0) release_buffer(shared, previous);
+    if (kStaggers && step == minimum(1, step_count(stage) - 1) && thread_index() == kGroupThreads) {
+      arrive(leading);
+    }
     previous = at.slot;
     at.advance();
   }
@@ -237,12 +312,13 @@ DEVICE void multiply(const Stage& stage, Shared& shared, int consumer, BufferCur
 // Runs the narrowest of the schedule's widths that holds `rows`.
 template <int kIndex = 0>
 DEVICE void multiply_rows(const Stage& stage, Shared& shared, int consumer, int rows,
-                          BufferCursor& at, Sums& sums) {
+                          BufferCursor& at, Barrier* leading, Sums& sums) {
   constexpr int kWidth = kWidths[kIndex];
   if constexpr (kWidth < kRows) {
-    if (rows > kWidth) return multiply_rows<kIndex + 1>(stage, shared, consumer, rows, at, sums);
+    if (rows > kWidth)
+      return multiply_rows<kIndex + 1>(stage, shared, consumer, rows, at, leading, sums);
   }
-  multiply<kWidth>(stage, shared, consumer, at, sums);
+  multiply<kWidth>(stage, shared, consumer, at, leading, sums);
 }
 
 // Finishes rows [8 * first_octet, 8 * first_octet + 16) of a wave's columns. The sums lie with rows
@@ -308,11 +384,14 @@ DEVICE void finish_rows(const Stage& stage, const Plan& plan, int rows, int firs
 DEVICE void consume(const Stage& stage, Shared& shared, int wave) {
   BufferCursor at;
   Sums sums = {};
-  for_each_plan(shared, [&](const Plan& plan) {
+  for_each_plan(shared, [&](const Plan& plan, PlanCursor plan_at) {
     // Through a shuffle, the compiler knows that the whole wave branches alike.
     const int rows = shuffle(plan.tile.rows, 0);
     const int first_column = plan.tile.column + wave * kWavePieces * kPieceElements;
-    multiply_rows(stage, shared, wave / 4, rows, at, sums);
+    // If the second consumer trails the first, each multiplies while the other finishes its rows.
+    Barrier* leading = &shared.plans[plan_at.slot].leading;
+    if (kStaggers && wave >= 4) wait_for_phase(leading, plan_at.lap);
+    multiply_rows(stage, shared, wave / 4, rows, at, leading, sums);
 #pragma unroll
     for (int octet = 0; octet < kRows / 8; octet += 2) {
       if (octet * 8 >= rows) break;
@@ -321,15 +400,35 @@ DEVICE void consume(const Stage& stage, Shared& shared, int wave) {
   });
 }
 
+// Memory is idle while the sort runs. If each group turns out to have one tile of rows, these are
+// the weights that this block needs first.
+DEVICE void prefetch_likely_weights(const Stage& stage) {
+  const int number = block_index() / kCluster;
+  const int column =
+      number % column_tiles(stage) * kColumns + cluster_rank() * (kColumns / kCluster);
+  const int depth = minimum(stage.depth(), kPrefetchBytes / (kDots * kColumns * 2));
+  for (int k = 0; k < depth; k += kLineElements) {
+    for (int dot = 0; dot < kDots; ++dot) {
+      prefetch_box(stage.weight_map(dot), k, column, number / column_tiles(stage));
+    }
+  }
+}
+
 DEVICE void run(const Stage& stage) {
   Shared& shared = shared_memory<Shared>();
   const int wave = shuffle(thread_index() / kWave, 0);
   if (thread_index() == 0) {
     shared.buffer_ring.init(1 + kGatherThreads, kConsumerWaves * kCluster);
     shared.plan_ring.init(kWave, 1 + kGatherThreads + kConsumers * kGroupThreads);
+    for (Plan& plan : shared.plans) {
+      init_barrier(&plan.claimed, 1);
+      init_barrier(&plan.ending, 1);
+      init_barrier(&plan.leading, 1);
+    }
     publish_barriers();
     for (int dot = 0; dot < kDots; ++dot) prefetch_map(stage.weight_map(dot));
   }
+  if (kPrefetchBytes > 0 && thread_index() == kWave) prefetch_likely_weights(stage);
   if constexpr (kCluster > 1) {
     cluster_barrier();
   } else {

@@ -122,6 +122,11 @@ TEST(EmulatedWgmma, Clusters) {
   check("sm_90a", moe(90, 3, 2, 72, 64, "f16"), "wgmma rows=16 cluster=2");
 }
 
+TEST(EmulatedWgmma, ClaimedTiles) {
+  check("sm_90a", moe(150, 3, 2, 136, 64), "wgmma rows=16 cluster=2 claim=1 stagger=1");
+  check("sm_90a", moe(60, 3, 2, 648, 64), "wgmma rows=48 claim=1 stagger=1 prefetch=64");
+}
+
 TEST(EmulatedWgmma, OwnEpilogue) { check("sm_90a", adapter(70, 5, 70, 72), "wgmma rows=32"); }
 
 TEST(EmulatedMfma, Dense) {

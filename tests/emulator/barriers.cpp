@@ -1,6 +1,7 @@
 #include "tests/emulator/barriers.h"
 
 #include <cstdlib>
+#include <cstring>
 
 #include "tests/emulator/calls.h"
 #include "tests/emulator/cluster.h"
@@ -53,6 +54,16 @@ void emulate_arrive_at(void* barrier, int rank) {
   Cluster& cluster = Cluster::current();
   require(rank >= 0 && rank < std::ssize(cluster.blocks()), "the cluster has no rank {}", rank);
   signal(cluster.blocks()[rank], barrier_offset(barrier), 1, 0);
+  cluster.yield();
+}
+
+void emulate_send_to(int* place, int value, void* barrier, int rank) {
+  Cluster& cluster = Cluster::current();
+  require(rank >= 0 && rank < std::ssize(cluster.blocks()), "the cluster has no rank {}", rank);
+  Block& block = cluster.blocks()[rank];
+  std::memcpy(&block.shared[shared_offset(place, sizeof value, sizeof value)], &value,
+              sizeof value);
+  signal(block, barrier_offset(barrier), 0, -static_cast<int>(sizeof value));
   cluster.yield();
 }
 

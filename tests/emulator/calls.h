@@ -28,6 +28,7 @@ unsigned short emulate_narrow(float value, bool bf16);
 // barriers.cpp
 void emulate_init_barrier(void* barrier, int arrivals);
 void emulate_arrive(void* barrier, int bytes);
+void emulate_send_to(int* place, int value, void* barrier, int rank);
 void emulate_arrive_at(void* barrier, int rank);
 void emulate_wait_for_phase(void* barrier, int parity);
 

@@ -3,6 +3,10 @@
 
 DEVICE void cluster_barrier() { emulate_cluster_barrier(); }
 
+DEVICE int global_increment(int* counter) {
+  return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
+}
+
 using Barrier = u64;
 
 DEVICE void init_barrier(Barrier* barrier, int arrivals) {
@@ -11,6 +15,9 @@ DEVICE void init_barrier(Barrier* barrier, int arrivals) {
 DEVICE void publish_barriers() {}
 DEVICE void arrive(Barrier* barrier) { emulate_arrive(barrier, 0); }
 DEVICE void arrive_at(Barrier* barrier, int rank) { emulate_arrive_at(barrier, rank); }
+DEVICE void send_to(int* place, int value, Barrier* barrier, int rank) {
+  emulate_send_to(place, value, barrier, rank);
+}
 DEVICE void arrive_expecting(Barrier* barrier, int bytes) { emulate_arrive(barrier, bytes); }
 DEVICE void arrive_after_copies(Barrier* barrier) { emulate_arrive_after_copies(barrier); }
 DEVICE void wait_for_phase(Barrier* barrier, int parity) {
@@ -20,6 +27,7 @@ DEVICE void wait_for_phase(Barrier* barrier, int parity) {
 struct TensorMap;  // A codegen::EmulatedTensorMap.
 
 DEVICE void prefetch_map(const TensorMap*) {}
+DEVICE void prefetch_box(const TensorMap*, int, int, int) {}
 DEVICE u64 cache_policy(bool) { return 0; }
 
 template <int kBlocks>
