@@ -118,14 +118,16 @@ class MfmaRoute : public Route {
     if (!serves(problem, stage)) return {};
     const Gemm gemm(problem, stage);
     const Traffic traffic(gemm, dyn);
-    std::vector<Candidate> all;
+    Shortlist shortlist;
+    int kind = 0;
     kKnobs.for_each([&](const Knobs& knobs) {
       if (!fits(gemm, knobs) || (knobs.scan && traffic.rows > kMostScannedRows)) return;
       if (knobs.rows > 2 * traffic.group_sizes.back() + 16) return;
-      all.push_back({kKnobs.print(knobs), estimate(gemm, traffic, knobs)});
+      shortlist.offer({kind++}, estimate(gemm, traffic, knobs),
+                      [&] { return kKnobs.print(knobs); });
     });
-    // The model has met no hardware, so the tuner gets a wide choice.
-    return cheapest(std::move(all), 32);
+    // The model has met no hardware, so each schedule is its own kind, and the tuner gets many.
+    return shortlist.cheapest(32);
   }
 
   bool is_legal(const Problem& problem, int stage, const StageSchedule& schedule) const override {

@@ -33,6 +33,7 @@ const KnobTable<Knobs> kKnobs("mma", {{"rows", &Knobs::rows, {8, 1, 2, 4, 16, 32
                                       {"combine", &Knobs::combine, {0, 1}}});
 
 constexpr int kMostScannedRows = 256;
+constexpr int kRowsOfOneToken = 10;  // At most, in today's models.
 
 struct Block {
   Block(const Gemm& gemm, const Knobs& knobs) : buffers(knobs.buffers), ahead(buffers - 1) {
@@ -64,6 +65,15 @@ bool fits(const Gemm& gemm, const Knobs& knobs) {
          Block(gemm, knobs).shared_bytes <= gemm.problem.target.shared_bytes;
 }
 
+// How many tiles a processor holds at once.
+double resident_tiles(const Gemm& gemm, const Knobs& knobs, const Block& block) {
+  const int by_memory = (gemm.problem.target.shared_bytes + kReservedSharedBytes) /
+                        (block.shared_bytes + kReservedSharedBytes) * block.teams;
+  const int by_registers = (knobs.rows * knobs.slices > 64 ? 256 : 640) / knobs.threads();
+  return std::min(by_memory, by_registers);
+}
+
+// The factors are fitted to MoE layers on an H200.
 double estimate(const Gemm& gemm, const Traffic& traffic, const Knobs& knobs) {
   const Block block(gemm, knobs);
   const double across = std::ceil(traffic.columns * traffic.dots / knobs.lines());
@@ -73,9 +83,7 @@ double estimate(const Gemm& gemm, const Traffic& traffic, const Knobs& knobs) {
   const double tile_rows = traffic.rows * across / tiles;
   const double padded_rows =
       std::min(std::max(knobs.rows, 8) * 1.0, std::ceil(tile_rows / 16) * 16);
-  const double resident = std::min(
-      {(gemm.problem.target.shared_bytes + 1024) / (block.shared_bytes / block.teams + 1024),
-       (knobs.rows * knobs.slices > 64 ? 256 : 512) / knobs.threads(), 32});
+  const double resident = resident_tiles(gemm, knobs, block);
   const double per_processor = std::ceil(tiles / traffic.processors);
 
   // Each term is the time of the busiest processor.
@@ -87,12 +95,19 @@ double estimate(const Gemm& gemm, const Traffic& traffic, const Knobs& knobs) {
       std::max(kMemoryLatency / block.ahead,
                0.05 + knobs.depth * knobs.slices * (padded_rows + 16) / 30'000);
   const double latency = std::max(1.0, per_processor / resident) * (2.0 + steps * step_time);
+
   const double rereads = tiles / across / traffic.groups - 1;
-  const double memory =
-      traffic.memory_time() * (1 + 0.2 * std::min(rereads, 1.0) + 2.0 / knobs.depth);
+  // A processor's loads pause between tiles, unless it has others under way.
+  const double pauses = per_processor > resident ? 0.12 / (resident * resident) : 0;
+  const double memory = traffic.memory_time() * (1 + 0.2 * std::min(rereads, 1.0) + pauses +
+                                                 1.0 / knobs.depth + 8 / traffic.depth);
   const double grouping = knobs.scan ? traffic.rows / 40 : gemm.is_dense() ? 0 : kSortTime;
-  return overlapped(overlapped(memory, latency), overlapped(cache, matrix)) + grouping -
-         (knobs.combine ? kLaunchTime : 0);
+  // Real routing is less even than this estimate's, which favours room for more rows.
+  const double skew = traffic.rows > kRowsOfOneToken ? 1 + 0.08 / knobs.rows : 1;
+  // Shared memory that this step leaves free lets the next one begin its loads.
+  const double crowding = 1.5 * std::min(per_processor / resident, 1.0);
+  return overlapped(overlapped(memory, latency), overlapped(cache, matrix)) * skew + grouping +
+         crowding - (knobs.combine ? kLaunchTime : 0);
 }
 
 class MmaRoute : public Route {
@@ -104,21 +119,16 @@ class MmaRoute : public Route {
     if (!serves(problem, stage)) return {};
     const Gemm gemm(problem, stage);
     const Traffic traffic(gemm, dyn);
-    // The best of each kind of tile, so that near twins don't crowd out other ideas.
-    std::map<std::array<int, 5>, Candidate> kinds;
+    Shortlist shortlist;
     kKnobs.for_each([&](const Knobs& knobs) {
       if (!fits(gemm, knobs) || (knobs.scan && traffic.rows > kMostScannedRows)) return;
-      if (knobs.rows >= 4 * traffic.group_sizes.back() || knobs.rows >= 2 * traffic.rows) return;
-      const double cost = estimate(gemm, traffic, knobs);
-      const std::array kind{knobs.lines(), knobs.depth, knobs.scan, knobs.combine,
-                            knobs.buffers > 4 ? 1 : 0};
-      if (!kinds.contains(kind) || cost < kinds[kind].cost)
-        kinds[kind] = {kKnobs.print(knobs), cost};
+      if (knobs.rows > 4 * traffic.group_sizes.back() || knobs.rows >= 2 * traffic.rows) return;
+      const int depth_class = (Block(gemm, knobs).buffers - 1) / 4;
+      shortlist.offer({knobs.lines(), knobs.depth, knobs.scan, knobs.combine, depth_class},
+                      estimate(gemm, traffic, knobs), [&] { return kKnobs.print(knobs); });
     });
-    std::vector<Candidate> all;
-    all.reserve(kinds.size());
-    for (auto& entry : kinds) all.push_back(std::move(entry.second));
-    return cheapest(std::move(all), traffic.typical_rows() > 32 ? 4 : 16);
+    if (traffic.rows <= kRowsOfOneToken) return shortlist.cheapest(28);
+    return shortlist.cheapest(traffic.typical_rows() > 16 ? 2 : 14);
   }
 
   bool is_legal(const Problem& problem, int stage, const StageSchedule& schedule) const override {

@@ -35,7 +35,16 @@ double Traffic::memory_time() const {
 
 double overlapped(double a, double b) { return std::pow(std::pow(a, 5) + std::pow(b, 5), 0.2); }
 
-std::vector<Candidate> cheapest(std::vector<Candidate> candidates, size_t count) {
+void Shortlist::offer(std::vector<int> kind, double cost,
+                      const std::function<StageSchedule()>& schedule) {
+  const auto [entry, is_new] = kinds_.try_emplace(std::move(kind));
+  if (is_new || cost < entry->second.cost) entry->second = {schedule(), cost};
+}
+
+std::vector<Candidate> Shortlist::cheapest(size_t count) const {
+  std::vector<Candidate> candidates;
+  candidates.reserve(kinds_.size());
+  for (const auto& entry : kinds_) candidates.push_back(entry.second);
   std::ranges::stable_sort(candidates, {}, &Candidate::cost);
   candidates.resize(std::min(candidates.size(), count));
   return candidates;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "codegen/dot/gemm.h"
@@ -15,8 +16,11 @@ inline constexpr double kCacheBytes = 62'000;
 inline constexpr double kMatrixProducts = 3.0e6;
 // Microseconds.
 inline constexpr double kMemoryLatency = 0.9;
-inline constexpr double kLaunchTime = 2.0;
+inline constexpr double kLaunchTime = 0.3;
 inline constexpr double kSortTime = 3.0;
+
+// NVIDIA's driver keeps this much shared memory for each block.
+inline constexpr int kReservedSharedBytes = 1024;
 
 struct Traffic {
   Traffic(const Gemm& gemm, std::span<const int64_t> dyn);
@@ -40,7 +44,14 @@ struct Traffic {
 // A soft maximum, for two resources that overlap well unless they are nearly level.
 double overlapped(double a, double b);
 
-// The `count` cheapest.
-std::vector<Candidate> cheapest(std::vector<Candidate> candidates, size_t count);
+// Keeps the cheapest schedule of each kind, so that near twins don't crowd out other ideas.
+class Shortlist {
+ public:
+  void offer(std::vector<int> kind, double cost, const std::function<StageSchedule()>& schedule);
+  std::vector<Candidate> cheapest(size_t count) const;
+
+ private:
+  std::map<std::vector<int>, Candidate> kinds_;
+};
 
 }  // namespace isobit::codegen::dot

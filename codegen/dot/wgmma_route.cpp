@@ -22,15 +22,13 @@ struct Knobs {
   int blocks;     // On each processor.
   int evict;      // Weights are the first to leave L2.
   int claim;      // Blocks claim tiles as they go, rather than take every nth.
-  int stagger;    // The second consumer trails the first.
-  int prefetch;   // KiB of likely weights that a block fetches while the sort runs.
 
   int threads() const { return (consumers + 1) * 128; }
   int columns() const { return consumers * slices * 64; }
 };
 
 const KnobTable<Knobs> kKnobs(
-    "wgmma", {{"rows", &Knobs::rows, {128, 16, 32, 48, 64, 80, 96, 144, 160, 176, 192, 256}},
+    "wgmma", {{"rows", &Knobs::rows, {128, 16, 32, 48, 64, 80, 96, 144, 160, 176, 256}},
               {"unit", &Knobs::unit, {16, 8}},
               {"consumers", &Knobs::consumers, {2, 1}},
               {"slices", &Knobs::slices, {1, 2}},
@@ -38,21 +36,17 @@ const KnobTable<Knobs> kKnobs(
               {"cluster", &Knobs::cluster, {1, 2}},
               {"blocks", &Knobs::blocks, {1, 2}},
               {"evict", &Knobs::evict, {0, 1}},
-              {"claim", &Knobs::claim, {0, 1}},
-              {"stagger", &Knobs::stagger, {0, 1}},
-              {"prefetch", &Knobs::prefetch, {0, 64, 128}}});
+              {"claim", &Knobs::claim, {0, 1}}});
 
 constexpr int kMostBuffers = 12;
 
 // How a block divides its share of a processor's shared memory and registers.
 struct Budget {
   Budget(const Gemm& gemm, int row_size, const Knobs& knobs) : plans(knobs.rows > 64 ? 3 : 4) {
-    constexpr int kReservedBytes = 1024;  // The driver keeps this much for each block.
-    const int available =
-        (gemm.problem.target.shared_bytes + kReservedBytes) / knobs.blocks - kReservedBytes;
+    const int available = (gemm.problem.target.shared_bytes + kReservedSharedBytes) / knobs.blocks -
+                          kReservedSharedBytes;
     const int buffer = (knobs.columns() * gemm.dot_count() + knobs.rows) * knobs.depth * 2 + 16;
-    const int fixed =
-        knobs.consumers * knobs.slices * 2048 + plans * (knobs.rows * (8 + row_size) + 64) + 16;
+    const int fixed = plans * (knobs.rows * (8 + row_size) + 56) + 16;
     buffers = std::min((available - fixed) / buffer, kMostBuffers);
     shared_bytes = fixed + buffers * buffer;
 
@@ -153,6 +147,7 @@ DEVICE void multiply_async<Format::{0}, {1}>(float* sums, u64 a, u64 b, bool acc
                      operands, count, count + 1, count + 2);
 }
 
+// The factors are fitted to MoE layers on an H200.
 double estimate(const Gemm& gemm, const Traffic& traffic, int row_size, const Knobs& knobs) {
   const Budget budget(gemm, row_size, knobs);
   const double across = std::ceil(traffic.columns / knobs.columns());
@@ -164,23 +159,28 @@ double estimate(const Gemm& gemm, const Traffic& traffic, int row_size, const Kn
   const double tiles = across * traffic.over_groups(down);
   const double tile_rows = traffic.rows * across / tiles;
   const double width = across / tiles * traffic.over_groups([&](double rows) {
-    // Below 64 rows, wgmma waits for shared memory to deliver the weights.
-    return std::max(std::ceil(rows / knobs.unit) * knobs.unit + 8 * down(rows), 56 * down(rows));
+    // A narrow wgmma waits for shared memory to deliver the weights.
+    return std::max(rows + (knobs.unit / 2.0 + 8) * down(rows), 56 * down(rows));
   });
 
   // The times of one tile on a processor that has no other.
-  const double matrix = lines * depth * width / kMatrixProducts;
+  const double matrix = lines * depth * width / kMatrixProducts * (lines < 256 ? 1.2 : 1);
   const double cache = (lines / knobs.cluster + tile_rows) * depth * 2 / kCacheBytes;
-  const double finish = (0.2 + tile_rows * lines * (gemm.dot_count() == 2 ? 6e-5 : 4e-5)) /
-                        (knobs.blocks == 2 ? 2 : 1);
+  const double finish = (0.2 + tile_rows * lines * 6e-5) / knobs.blocks;
   const double latency = depth / knobs.depth * kMemoryLatency / (budget.buffers - 1) / knobs.blocks;
   const double tile = overlapped(overlapped(matrix, cache) + finish, latency);
-  const double busy = (tiles / traffic.processors + 0.5) * tile;
+  const double busy = std::max(tiles / traffic.processors + 0.5, 1.0) * tile;
+
   const double rereads = tiles / across / knobs.cluster / traffic.groups - 1;
-  const double memory = traffic.memory_time() * (1.01 + 0.05 * std::min(rereads, 1.0));
+  double memory = traffic.memory_time() * (1.01 + 0.1 * std::min(rereads, 1.0));
+  // Weights that are read once stream faster if they don't push the rest out of L2.
   const bool reads_once = rereads < 0.1;
-  return overlapped(memory, std::max(busy, tile)) * (reads_once == (knobs.evict != 0) ? 1 : 1.02) +
-         3.0 + (gemm.is_dense() ? 0 : kSortTime);
+  if (reads_once != (knobs.evict != 0)) memory *= reads_once ? 1.12 : 1.3;
+  // Claiming keeps the blocks that share weights in step, but a short tile has to wait for it.
+  const double claiming = knobs.claim == 0 ? 1 : depth >= 512 ? 0.985 : 1.02;
+  // Real routing is less even than this estimate's, which favours room for more rows.
+  const double skew = 1 + 0.3 / knobs.rows;
+  return overlapped(memory, busy) * claiming * skew + 3.0 + (gemm.is_dense() ? 0 : kSortTime);
 }
 
 class WgmmaRoute : public Route {
@@ -194,13 +194,17 @@ class WgmmaRoute : public Route {
     if (!can_lower(gemm)) return {};
     const Traffic traffic(gemm, dyn);
     const int row_size = row_bytes(gemm);
-    std::vector<Candidate> all;
+    Shortlist shortlist;
     kKnobs.for_each([&](const Knobs& knobs) {
-      if (!fits(gemm, row_size, knobs) || knobs.claim || knobs.stagger || knobs.prefetch) return;
-      if (knobs.rows > 2 * traffic.group_sizes.back() + 16) return;
-      all.push_back({kKnobs.print(knobs), estimate(gemm, traffic, row_size, knobs)});
+      if (!fits(gemm, row_size, knobs) || (knobs.claim && gemm.is_dense())) return;
+      if (knobs.rows > 3 * traffic.group_sizes.back() + 16 ||
+          knobs.unit != (knobs.rows > 64 ? 8 : 16))
+        return;
+      shortlist.offer({knobs.consumers, knobs.blocks, knobs.cluster, knobs.claim},
+                      estimate(gemm, traffic, row_size, knobs),
+                      [&] { return kKnobs.print(knobs); });
     });
-    return cheapest(std::move(all), traffic.typical_rows() < 2 ? 4 : 16);
+    return shortlist.cheapest(traffic.typical_rows() < 2 ? 2 : 6);
   }
 
   bool is_legal(const Problem& problem, int stage, const StageSchedule& schedule) const override {
@@ -220,10 +224,7 @@ class WgmmaRoute : public Route {
                         .depth = knobs.depth};
     StageSource source(gemm);
     TemplateLaunch launch = describe_launch(gemm, knobs);
-    const size_t steps_before = executable.steps.size();
     prepare_tiles(gemm, tiling, source, launch, executable);
-    const bool follows_sort = executable.steps.size() > steps_before;
-    launch.constant("kPrefetchBytes", follows_sort ? knobs.prefetch * 1024 : 0);
     source.add_method("const TensorMap* weight_map(int dot)",
                       fmt::format("dot == 0 ? {} : {}", source.arguments().tensor_map(0),
                                   source.arguments().tensor_map(gemm.dot_count() - 1)));
@@ -268,7 +269,6 @@ class WgmmaRoute : public Route {
     launch.constant("kConsumerRegisters", budget.consumer_registers);
     launch.flag("kEvictWeights", knobs.evict != 0);
     launch.flag("kClaims", knobs.claim && !gemm.is_dense());
-    launch.flag("kStaggers", knobs.stagger && knobs.consumers == 2);
     launch.flag("kOutputAligned", gemm.output_is_aligned());
     return launch;
   }

@@ -110,13 +110,12 @@ DEVICE void copy_box(Piece* to, const TensorMap* map, int x, int y, int z, Barri
   }
 }
 
-// Brings the box at (x, y, z) as far as L2.
-DEVICE void prefetch_box(const TensorMap* map, int x, int y, int z) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(x),
-               "r"(y), "r"(z));
-}
-
 // Warpgroups: four waves that share registers and matrix instructions.
+
+// A barrier of one warpgroup. Each must use its own `group`, from 0 to 14.
+DEVICE void group_barrier(int group) {
+  asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
+}
 
 template <int kRegisters>
 DEVICE void shrink_registers() {
@@ -136,10 +135,9 @@ DEVICE u64 describe_operand(const Piece* start, int band_bytes) {
          (shared_address(start) & 0x3ffff) >> 4;
 }
 
-// Orders what copy_async wrote before what the matrix unit reads, which is another proxy.
-DEVICE void show_copies_to_matrix_unit() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+// Orders threads' accesses to shared memory, copy_async's too, before those of the matrix unit and
+// the copy engine, which take another path to it.
+DEVICE void fence_shared_memory() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_multiplies() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -16,7 +16,6 @@ constexpr int kLinePieces = 8;  // The swizzle fixes a line in shared memory at 
 constexpr int kLineElements = kLinePieces * kPieceElements;
 constexpr int kPanels = kDepth / kLineElements;
 constexpr int kBandBytes = 8 * kLinePieces * sizeof(Piece);
-constexpr int kWavePieces = 2 * kSlices;    // A wave's share of an output row.
 constexpr int kStepsToPlan = 512 / kDepth;  // They last about as long as planning a tile does.
 static_assert(kColumns == kConsumers * kSlices * 64 && kRows % 16 == 0);
 
@@ -33,7 +32,6 @@ struct Plan {
   int number;       // Of the tile, as the cluster's first block claimed it.
   Barrier claimed;  // `number` has arrived.
   Barrier ending;   // The loads are nearly all on their way.
-  Barrier leading;  // The first consumer is under way.
 };
 
 // A ring of kCount slots between writers and readers, each of which keeps a Cursor.
@@ -68,7 +66,6 @@ using PlanCursor = Ring<kPlans>::Cursor;
 
 struct Shared {
   Buffer buffers[kBuffers];
-  Piece staging[kConsumerWaves][16 * kWavePieces];
   Plan plans[kPlans];
   Ring<kBuffers> buffer_ring;
   Ring<kPlans> plan_ring;
@@ -162,6 +159,7 @@ DEVICE void copy_weights(const Stage& stage, Shared& shared) {
       if (kClaims && step == maximum(step_count(stage) - kStepsToPlan, 0)) {
         arrive(&shared.plans[plan_at.slot].ending);
       }
+      fence_shared_memory();  // An epilogue may have used the buffer.
       Barrier* full = &shared.buffer_ring.full[at.slot];
       arrive_expecting(full, sizeof(Buffer::weights));
 #pragma unroll
@@ -249,11 +247,11 @@ DEVICE void gather_inputs(const Stage& stage, Shared& shared) {
 }
 
 // Lane 4l + r of a wave holds sums[dot][slice][4 * octet + 2 * half + odd] for row
-// 8 * octet + 2r + odd, and for line l of the band that band_column() gives.
+// 8 * octet + 2r + odd, and for line l of a band of eight.
 using Sums = float[kDots][kSlices][kRows / 2];
 
-// Slices take alternate bands of eight lines, which makes each wave's columns neighbours.
-DEVICE constexpr int band_column(int slice, int half) { return (half * kSlices + slice) * 8; }
+// Which of its consumer's bands that is.
+DEVICE int band(int wave, int slice, int half) { return slice * 8 + wave % 4 * 2 + half; }
 
 DEVICE void release_buffer(Shared& shared, int slot) {
   if (lane_index() >= kCluster) return;
@@ -264,19 +262,19 @@ DEVICE void release_buffer(Shared& shared, int slot) {
   }
 }
 
+// Returns the slot of the last buffer, which it doesn't release.
 template <int kWidth>
-DEVICE void multiply(const Stage& stage, Shared& shared, int consumer, BufferCursor& at,
-                     Barrier* leading, Sums& sums) {
+DEVICE int multiply(const Stage& stage, Shared& shared, int consumer, BufferCursor& at,
+                    Sums& sums) {
   constexpr int kPanelPieces = kDots * kColumns * kLinePieces;
   int previous = 0;
 #pragma unroll 1
   for (int step = 0; step < step_count(stage); ++step) {
     const Buffer& buffer = shared.buffers[at.slot];
-    const u64 weights =
-        describe_operand(buffer.weights[0][0][consumer * kSlices * 64], kSlices * kBandBytes);
+    const u64 weights = describe_operand(buffer.weights[0][0][consumer * kSlices * 64], kBandBytes);
     const u64 inputs = describe_operand(buffer.inputs[0][0], kBandBytes);
     shared.buffer_ring.wait_full(at);
-    show_copies_to_matrix_unit();
+    fence_shared_memory();
     begin_multiplies();
 #pragma unroll
     for (int k = 0; k < kDepth; k += 16) {
@@ -284,7 +282,7 @@ DEVICE void multiply(const Stage& stage, Shared& shared, int consumer, BufferCur
       const int piece = k % kLineElements / kPieceElements;
 #pragma unroll
       for (int i = 0; i < kDots * kSlices; ++i) {
-        const int line = i / kSlices * kColumns + i % kSlices * 8;
+        const int line = i / kSlices * kColumns + i % kSlices * 64;
         multiply_async<kFormat, kWidth>(
             sums[i / kSlices][i % kSlices],
             weights + (panel * kPanelPieces + line * kLinePieces + piece),
@@ -294,124 +292,145 @@ DEVICE void multiply(const Stage& stage, Shared& shared, int consumer, BufferCur
     commit_multiplies();
     wait_for_multiplies<1>();
     if (step > 0) release_buffer(shared, previous);
-    if (kStaggers && step == minimum(1, step_count(stage) - 1) && thread_index() == kGroupThreads) {
-      arrive(leading);
-    }
     previous = at.slot;
     at.advance();
   }
   wait_for_multiplies<0>();
-  release_buffer(shared, previous);
 #pragma unroll
   for (int i = 0; i < kDots * kSlices * kWidth / 2; ++i) {
     const int part = i / (kWidth / 2);
     pin(sums[part / kSlices][part % kSlices][i % (kWidth / 2)]);
   }
+  return previous;
 }
 
 // Runs the narrowest of the schedule's widths that holds `rows`.
 template <int kIndex = 0>
-DEVICE void multiply_rows(const Stage& stage, Shared& shared, int consumer, int rows,
-                          BufferCursor& at, Barrier* leading, Sums& sums) {
+DEVICE int multiply_rows(const Stage& stage, Shared& shared, int consumer, int rows,
+                         BufferCursor& at, Sums& sums) {
   constexpr int kWidth = kWidths[kIndex];
   if constexpr (kWidth < kRows) {
-    if (rows > kWidth)
-      return multiply_rows<kIndex + 1>(stage, shared, consumer, rows, at, leading, sums);
+    if (rows > kWidth) return multiply_rows<kIndex + 1>(stage, shared, consumer, rows, at, sums);
   }
-  multiply<kWidth>(stage, shared, consumer, at, leading, sums);
+  return multiply<kWidth>(stage, shared, consumer, at, sums);
 }
 
-// Finishes rows [8 * first_octet, 8 * first_octet + 16) of a wave's columns. The sums lie with rows
-// across lanes, so 16-bit results are transposed through shared memory and stored as whole pieces.
-DEVICE void finish_rows(const Stage& stage, const Plan& plan, int rows, int first_column,
-                        int first_octet, const Sums& sums, Piece* staging) {
-  const int lane = lane_index();
-  const auto swizzle = [](int piece) { return piece ^ (piece / 8 % kWavePieces); };
-  // Shared memory is slow while another warpgroup multiplies, so all reads of the plan go first.
-  const auto own_place = [&](int i) { return (first_octet + i / 2) * 8 + lane % 4 * 2 + i % 2; };
-  const auto stored_place = [&](int i) {
-    return first_octet * 8 + (lane + i * kWave) / kWavePieces;
-  };
-  Stage::Row own_rows[4];
-  int stored_rows[kSlices];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) own_rows[i] = plan.rows[own_place(i)];
-#pragma unroll
-  for (int i = 0; i < kSlices; ++i) stored_rows[i] = plan.rows[stored_place(i)].index;
+// A consumer's sums lie with rows across lanes. So it transposes 16-bit results through shared
+// memory, a batch of rows at a time, and stores whole lines of the cache.
+class Epilogue {
+ public:
+  // `staging` is the consumer's own weights in the last buffer, which no one else reads.
+  DEVICE Epilogue(const Stage& stage, const Plan& plan, int rows, int wave, Piece* staging)
+      : stage_(stage), plan_(plan), rows_(rows), wave_(wave), staging_(staging) {}
 
+  DEVICE void run(const Sums& sums) const {
 #pragma unroll
-  for (int slice = 0; slice < kSlices; ++slice) {
-    u32 pairs[4];
+    for (int first = 0; first < kRows; first += kBatch) {
+      if (first >= rows_) break;
+      if constexpr (kOutputAligned) group_barrier(wave_ / 4);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int octet = first_octet + i / 2;
-      const int column = first_column + band_column(slice, i % 2) + lane / 4;
-      Result results[2];
+      for (int row = first; row < minimum(first + kBatch, kRows); row += 16) {
+        if (row >= rows_) break;
+        finish(row, sums);
+      }
+      if constexpr (kOutputAligned) {
+        group_barrier(wave_ / 4);
+        store(first);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kBatch = 64;
+  static constexpr int kRowPieces = kSlices * kLinePieces;
+
+  DEVICE int first_column() const {
+    return plan_.tile.column + wave_ / 4 * kRowPieces * kPieceElements;
+  }
+
+  DEVICE Piece* staged(int row, int piece) const {
+    return &staging_[u32(row) % kBatch * kRowPieces + (piece ^ (row & 7))];
+  }
+
+  // Sixteen rows of this wave's columns.
+  DEVICE void finish(int first, const Sums& sums) const {
+    const int lane = lane_index();
+    const auto own_row = [&](int i) { return first + i / 2 * 8 + lane % 4 * 2 + i % 2; };
+    Stage::Row values[4];
 #pragma unroll
-      for (int odd = 0; odd < 2; ++odd) {
-        const int place = own_place(i / 2 * 2 + odd);
-        const int sum = 4 * octet + 2 * (i % 2) + odd;
-        const Stage::Row& row = own_rows[i / 2 * 2 + odd];
-        results[odd] = stage.finish(row, minimum(column, stage.columns() - 1), sums[0][slice][sum],
-                                    sums[kDots - 1][slice][sum]);
-        if (!kOutputAligned && place < rows && column < stage.columns()) {
-          stage.output(row.index)[column * stage.output_step()] = narrow(results[odd]);
+    for (int i = 0; i < 4; ++i) values[i] = plan_.rows[own_row(i)];
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      u32 pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int column = first_column() + band(wave_, slice, i % 2) * 8 + lane / 4;
+        Result results[2];
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) {
+          const int own = i / 2 * 2 + odd;
+          const int sum = first / 2 + 2 * i + odd;
+          results[odd] = stage_.finish(values[own], minimum(column, stage_.columns() - 1),
+                                       sums[0][slice][sum], sums[kDots - 1][slice][sum]);
+          if (!kOutputAligned && own_row(own) < rows_ && column < stage_.columns()) {
+            stage_.output(values[own].index)[column * stage_.output_step()] = narrow(results[odd]);
+          }
+        }
+        pairs[i] = narrow_pair(results[0], results[1]);
+      }
+      if constexpr (kOutputAligned) {
+        store_matrices_transposed(
+            staged(first + lane / 16 * 8 + lane % 8, band(wave_, slice, lane / 8 % 2)), pairs);
+      }
+    }
+  }
+
+  DEVICE void store(int first) const {
+    constexpr int kRowsPerPass = kGroupThreads / kRowPieces;
+    constexpr int kPasses = 4;  // Their reads go together, to wait for shared memory once.
+    const int piece = u32(thread_index()) % kRowPieces;
+    const int own_row = u32(thread_index()) % kGroupThreads / kRowPieces;
+    const int column = first_column() + piece * kPieceElements;
+    const int end = minimum(first + kBatch, kRows);
+#pragma unroll
+    for (int row = first; row < end; row += kPasses * kRowsPerPass) {
+      if (row >= rows_) break;
+      const int passes = minimum(kPasses, (end - row) / kRowsPerPass);
+      Piece pieces[kPasses];
+      int indices[kPasses];
+#pragma unroll
+      for (int i = 0; i < passes; ++i) {
+        pieces[i] = *staged(row + i * kRowsPerPass + own_row, piece);
+        indices[i] = plan_.rows[row + i * kRowsPerPass + own_row].index;
+      }
+#pragma unroll
+      for (int i = 0; i < passes; ++i) {
+        if (row + i * kRowsPerPass + own_row < rows_ && column < stage_.columns()) {
+          *reinterpret_cast<Piece*>(stage_.output(indices[i]) + column) = pieces[i];
         }
       }
-      pairs[i] = narrow_pair(results[0], results[1]);
-    }
-    if constexpr (kOutputAligned) {
-      const int row = lane / 16 * 8 + lane % 8;
-      const int piece = band_column(slice, lane / 8 % 2) / kPieceElements;
-      store_matrices_transposed(&staging[swizzle(row * kWavePieces + piece)], pairs);
     }
   }
-  if constexpr (kOutputAligned) {
-    wave_barrier();
-    Piece pieces[kSlices];
-#pragma unroll
-    for (int i = 0; i < kSlices; ++i) pieces[i] = staging[swizzle(lane + i * kWave)];
-    wave_barrier();
-    const int column = first_column + lane % kWavePieces * kPieceElements;
-#pragma unroll
-    for (int i = 0; i < kSlices; ++i) {
-      Piece* place = reinterpret_cast<Piece*>(stage.output(stored_rows[i]) + column);
-      if (stored_place(i) < rows && column < stage.columns()) *place = pieces[i];
-    }
-  }
-}
+
+  const Stage& stage_;
+  const Plan& plan_;
+  int rows_;
+  int wave_;
+  Piece* staging_;
+};
 
 DEVICE void consume(const Stage& stage, Shared& shared, int wave) {
   BufferCursor at;
   Sums sums = {};
-  for_each_plan(shared, [&](const Plan& plan, PlanCursor plan_at) {
+  for_each_plan(shared, [&](const Plan& plan, PlanCursor) {
     // Through a shuffle, the compiler knows that the whole wave branches alike.
     const int rows = shuffle(plan.tile.rows, 0);
-    const int first_column = plan.tile.column + wave * kWavePieces * kPieceElements;
-    // If the second consumer trails the first, each multiplies while the other finishes its rows.
-    Barrier* leading = &shared.plans[plan_at.slot].leading;
-    if (kStaggers && wave >= 4) wait_for_phase(leading, plan_at.lap);
-    multiply_rows(stage, shared, wave / 4, rows, at, leading, sums);
-#pragma unroll
-    for (int octet = 0; octet < kRows / 8; octet += 2) {
-      if (octet * 8 >= rows) break;
-      finish_rows(stage, plan, rows, first_column, octet, sums, shared.staging[wave]);
-    }
+    const int last = multiply_rows(stage, shared, wave / 4, rows, at, sums);
+    Piece* staging = shared.buffers[last].weights[0][0][wave / 4 * kSlices * 64];
+    Epilogue(stage, plan, rows, wave, staging).run(sums);
+    wave_barrier();
+    release_buffer(shared, last);
   });
-}
-
-// Memory is idle while the sort runs. If each group turns out to have one tile of rows, these are
-// the weights that this block needs first.
-DEVICE void prefetch_likely_weights(const Stage& stage) {
-  const int number = block_index() / kCluster;
-  const int column =
-      number % column_tiles(stage) * kColumns + cluster_rank() * (kColumns / kCluster);
-  const int depth = minimum(stage.depth(), kPrefetchBytes / (kDots * kColumns * 2));
-  for (int k = 0; k < depth; k += kLineElements) {
-    for (int dot = 0; dot < kDots; ++dot) {
-      prefetch_box(stage.weight_map(dot), k, column, number / column_tiles(stage));
-    }
-  }
 }
 
 DEVICE void run(const Stage& stage) {
@@ -423,12 +442,10 @@ DEVICE void run(const Stage& stage) {
     for (Plan& plan : shared.plans) {
       init_barrier(&plan.claimed, 1);
       init_barrier(&plan.ending, 1);
-      init_barrier(&plan.leading, 1);
     }
     publish_barriers();
     for (int dot = 0; dot < kDots; ++dot) prefetch_map(stage.weight_map(dot));
   }
-  if (kPrefetchBytes > 0 && thread_index() == kWave) prefetch_likely_weights(stage);
   if constexpr (kCluster > 1) {
     cluster_barrier();
   } else {

@@ -123,8 +123,8 @@ TEST(EmulatedWgmma, Clusters) {
 }
 
 TEST(EmulatedWgmma, ClaimedTiles) {
-  check("sm_90a", moe(150, 3, 2, 136, 64), "wgmma rows=16 cluster=2 claim=1 stagger=1");
-  check("sm_90a", moe(60, 3, 2, 648, 64), "wgmma rows=48 claim=1 stagger=1 prefetch=64");
+  check("sm_90a", moe(150, 3, 2, 136, 64), "wgmma rows=16 cluster=2 claim=1");
+  check("sm_90a", moe(60, 3, 2, 648, 64), "wgmma rows=48 claim=1");
 }
 
 TEST(EmulatedWgmma, OwnEpilogue) { check("sm_90a", adapter(70, 5, 70, 72), "wgmma rows=32"); }

@@ -27,13 +27,14 @@ DEVICE void wait_for_phase(Barrier* barrier, int parity) {
 struct TensorMap;  // A codegen::EmulatedTensorMap.
 
 DEVICE void prefetch_map(const TensorMap*) {}
-DEVICE void prefetch_box(const TensorMap*, int, int, int) {}
 DEVICE u64 cache_policy(bool) { return 0; }
 
 template <int kBlocks>
 DEVICE void copy_box(Piece* to, const TensorMap* map, int x, int y, int z, Barrier* barrier, u64) {
   emulate_copy_box(to, map, x, y, z, barrier, kBlocks);
 }
+
+DEVICE void group_barrier(int) { emulate_group_barrier(); }
 
 template <int kRegisters>
 DEVICE void shrink_registers() {
@@ -50,7 +51,7 @@ DEVICE u64 describe_operand(const Piece* start, int band_bytes) {
   return 1ull << 62 | u64(band_bytes / 16) << 32 | shared_address(start) / 16;
 }
 
-DEVICE void show_copies_to_matrix_unit() {}
+DEVICE void fence_shared_memory() {}
 DEVICE void begin_multiplies() { emulate_begin_multiplies(); }
 DEVICE void commit_multiplies() { emulate_commit_multiplies(); }
 
