@@ -99,13 +99,16 @@ double estimate(const Gemm& gemm, const Traffic& traffic, const Knobs& knobs) {
   const double rereads = tiles / across / traffic.groups - 1;
   // A processor's loads pause between tiles, unless it has others under way.
   const double pauses = per_processor > resident ? 0.12 / (resident * resident) : 0;
-  const double memory = traffic.memory_time() * (1 + 0.2 * std::min(rereads, 1.0) + pauses +
+  // Memory needs tens of kilobytes in flight from each processor to stay busy.
+  const double in_flight = std::min(per_processor, resident) * block.ahead * step_bytes;
+  const double gaps = 0.3 * std::pow(20'000 / in_flight, 2);
+  const double memory = traffic.memory_time() * (1 + 0.2 * std::min(rereads, 1.0) + pauses + gaps +
                                                  1.0 / knobs.depth + 8 / traffic.depth);
   const double grouping = knobs.scan ? traffic.rows / 40 : gemm.is_dense() ? 0 : kSortTime;
   // Real routing is less even than this estimate's, which favours room for more rows.
   const double skew = traffic.rows > kRowsOfOneToken ? 1 + 0.08 / knobs.rows : 1;
   // Shared memory that this step leaves free lets the next one begin its loads.
-  const double crowding = 1.5 * std::min(per_processor / resident, 1.0);
+  const double crowding = std::min(per_processor / resident, 1.0);
   return overlapped(overlapped(memory, latency), overlapped(cache, matrix)) * skew + grouping +
          crowding - (knobs.combine ? kLaunchTime : 0);
 }
@@ -123,6 +126,7 @@ class MmaRoute : public Route {
     kKnobs.for_each([&](const Knobs& knobs) {
       if (!fits(gemm, knobs) || (knobs.scan && traffic.rows > kMostScannedRows)) return;
       if (knobs.rows > 4 * traffic.group_sizes.back() || knobs.rows >= 2 * traffic.rows) return;
+      if (knobs.slices > 1 && traffic.typical_rows() < 8) return;
       const int depth_class = (Block(gemm, knobs).buffers - 1) / 4;
       shortlist.offer({knobs.lines(), knobs.depth, knobs.scan, knobs.combine, depth_class},
                       estimate(gemm, traffic, knobs), [&] { return kKnobs.print(knobs); });
