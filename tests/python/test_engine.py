@@ -154,18 +154,19 @@ def test_a_shape_first_seen_in_capture_outlives_the_cache_and_its_schedule():
     inputs, graph = moe_inputs(tokens=19, hidden=136, inner=72), torch.cuda.CUDAGraph()
     compiles = isobit.stats()["compiles"]
     with torch.cuda.graph(graph):
-        output = ops.fused_experts(*inputs)
+        output = ops.silu_and_mul(ops.fused_experts(*inputs))
     assert isobit.stats()["compiles"] > compiles
 
     def replay_with_new_ids():
         inputs[4].random_(4)
         graph.replay()
-        assert_same_bits(output, isobit.load("moe").reference(*inputs))
+        assert_same_bits(output, ops.silu_and_mul(isobit.load("moe").reference(*inputs).cpu()))
 
     replay_with_new_ids()
     for folder in Path(os.environ["ISOBIT_CACHE_DIR"]).iterdir():
         shutil.rmtree(folder, ignore_errors=True)
     replay_with_new_ids()
-    with isobit.tuning():
-        ops.fused_experts(*inputs)
+    with isobit.tuning() as results:
+        ops.silu_and_mul(inputs[0])
+    assert [result.cached for result in results] == [False]
     replay_with_new_ids()

@@ -180,10 +180,10 @@ def test_what_tune_model_stores_is_what_the_operations_look_up(tmp_path):
         "torch_dtype": "bfloat16",
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
-    done = run_command("tune", "--model", tmp_path, "--ep", 2, "--set", "T=4")
+    done = run_command("tune", "--model", tmp_path, "--ep", 2, "--set", "T=4", "--device", "cpu")
     assert done.returncode == 0, done.stderr
-    x, w1, w2, _, _ = moe_inputs(tokens=4, experts=3, hidden=32, inner=16)
+    x, w1, w2, _, _ = (each.cpu() for each in moe_inputs(tokens=4, experts=3, hidden=32, inner=16))
     with isobit.tuning() as results:
-        routing = ops.route(randn(4, 6), 2)
-        ops.fused_experts(x, w1, w2, *routing, expert_map=tensor([0, 1, 2, -1, -1, -1]))
+        routing = ops.route(randn(4, 6).cpu(), 2)
+        ops.fused_experts(x, w1, w2, *routing, expert_map=torch.tensor([0, 1, 2, -1, -1, -1]))
     assert [result.cached for result in results] == [True, True]
