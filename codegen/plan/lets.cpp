@@ -67,14 +67,24 @@ struct Demand {
   double in_one_store = 0;
   bool feeds_dot = false;
   bool outside_dot_stage = false;  // Some call is where a Dot can't be.
+  bool is_folded = false;          // Some call varies with the index of a Fold.
 };
+
+bool varies_with_fold(const Program& program, const Sites& sites, NodeId call) {
+  return std::ranges::any_of(sites, [&](const auto& entry) {
+    const language::Node& node = program[entry.first];
+    return node.op == Op::Fold && program.depends_on(call, static_cast<VarId>(node.value));
+  });
+}
 
 Demand demand_for(const Program& program, int let) {
   Demand demand;
   for (const Store& store : program.stores) {
     double evaluations = 0;
-    for (const auto& [id, site] : find_sites(program, store)) {
+    const Sites sites = find_sites(program, store);
+    for (const auto& [id, site] : sites) {
       if (!calls(program, id, let)) continue;
+      demand.is_folded |= varies_with_fold(program, sites, id);
       evaluations += site.evaluations;
       demand.feeds_dot |= site.is_dot_operand;
       demand.outside_dot_stage |= site.in_reduction || is_scatter(program, store) ||
@@ -96,8 +106,9 @@ bool should_store(const Program& program, int index, Work work) {
   const Op op = program[let.body].op;
   if (demand.feeds_dot && op != Op::Load && op != Op::Let) return true;
   if (work == Work::Dot) return demand.outside_dot_stage || demand.total > size;
-  // Two stores may each compute it, for they can then share a launch.
-  return work == Work::Reduction && demand.in_one_store > size;
+  // Two stores may each compute it, for they can then share a launch. One thread takes all the
+  // terms of a Fold, so they run in parallel only if they are stored.
+  return work == Work::Reduction && (demand.in_one_store > size || demand.is_folded);
 }
 
 // `replacement` gets each distinct call once, so that the stores share its reductions.

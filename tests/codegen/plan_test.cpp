@@ -165,6 +165,13 @@ TEST(Plan, AReductionThatManyRowsShareIsStored) {
             "map state value:f32[] | map y");
 }
 
+TEST(Plan, TheBlocksOfAFoldAreStoredSoThatTheyRunInParallel) {
+  const std::string block = "let block[t, i] = sum(j < 8: x[t, 8*i + j])\n";
+  EXPECT_EQ(stages("y: f32[T]", block + "y[t] = fold(i < 3: block[t, i])"),
+            "map state block:f32[T,3] | map y");
+  EXPECT_EQ(stages("y: f32[T]", block + "y[t] = sum(i < 3: block[t, i])"), "map y state");
+}
+
 TEST(Plan, AComputedOperandIsStoredOnceForBothDots) {
   EXPECT_EQ(stages("y: F[T, 3, N]", R"(
     y[t, s, n] = F(dot(h: F(weight[t, s] * x[t, h]), w13[expert[t, s], n, h]) *
