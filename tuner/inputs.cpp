@@ -55,7 +55,9 @@ uint64_t element(const Recipe& recipe, uint64_t index) {
   if (recipe.oddities != Oddities::None && index % kOddFloatPeriod == kOddFloatPeriod - 1) {
     return odd_float(recipe.dtype, recipe.oddities != Oddities::Everywhere, random);
   }
-  return double_to_bits(nearly_normal(random) * recipe.deviation, recipe.dtype);
+  const double value = nearly_normal(random) * recipe.deviation;
+  // A lone float is a scale or an epsilon. A negative one could make every output NaN.
+  return double_to_bits(recipe.shape.empty() ? std::abs(value) : value, recipe.dtype);
 }
 
 // Draws from a pool of elements, four to a hash: several times faster than making each anew.
