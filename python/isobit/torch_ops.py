@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from isobit._planning import dispatch
-from isobit.ops import _activations, _gather, _moe, _pad, _route
+from isobit.ops import _activations, _decode, _gather, _moe, _pad, _route
 
 NAMESPACE: Any = torch.ops.isobit
 
@@ -39,6 +39,15 @@ def _define_gated(name: str) -> None:
     _define_in_place(
         f"{name}_out(Tensor x, Tensor(a!) out)",
         lambda x, out: dispatch(_activations.plan_gated, name, x, out),
+    )
+
+
+def _define_decode(name: str, tensors: str, fake: Callable[..., Sequence[Tensor]]) -> None:
+    """`fake` gives a tensor of each output's shape and dtype."""
+    _define(
+        f"{name}(float? eps, {tensors}) -> Tensor[]",
+        lambda *arguments: list(dispatch(_decode.PLANNERS[name], *arguments)),
+        lambda _, *inputs: [each.new_empty(each.shape) for each in fake(*inputs)],
     )
 
 
@@ -96,3 +105,23 @@ _define(
     lambda logits, bias, *options: dispatch(_route.plan_route, options, logits, bias),
     _fake_route,
 )
+
+_ROPE = "Tensor q, Tensor k, Tensor cos, Tensor sin"
+
+_define_decode("rms_norm", "Tensor x, Tensor weight", lambda x, _: [x])
+_define_decode("add_rms_norm", "Tensor x, Tensor residual, Tensor weight", lambda x, *_: [x, x])
+_define_decode("rope", _ROPE, lambda q, k, *_: [q, k])
+_define_decode(
+    "qk_norm_rope", f"{_ROPE}, Tensor q_weight, Tensor k_weight", lambda q, k, *_: [q, k]
+)
+_define_decode(
+    "decode_attention",
+    "Tensor q, Tensor k_new, Tensor v_new, Tensor k_cache, Tensor v_cache, Tensor mask",
+    lambda q, *_: [q],
+)
+_define_decode(
+    "linear",
+    "Tensor x, Tensor weight, Tensor? residual",
+    lambda x, weight, _: [x.new_empty((*x.shape[:-1], weight.shape[0]))],
+)
+_define_decode("swiglu_mlp", "Tensor x, Tensor w1, Tensor w2, Tensor residual", lambda x, *_: [x])

@@ -2,88 +2,10 @@
 // with the compiler, so only a test like this one can catch their faults.
 #include <gmock/gmock.h>
 
-#include <functional>
-#include <map>
-#include <numeric>
-
-#include "language/definition.h"
-#include "templates/templates.h"
-#include "tests/common/host_tensors.h"
-#include "tests/templates/formulas.h"
+#include "tests/templates/kernel_trial.h"
 
 namespace isobit {
 namespace {
-
-using Values = std::vector<double>;
-
-// Allows for the f32 arithmetic before a kernel's last rounding, relative to what is summed.
-constexpr double kF32Error = 2e-6;
-
-// A shipped kernel on seeded random inputs.
-class Trial {
- public:
-  Trial(std::string_view name, DType dtype) : dtype_(dtype), name_(name) {}
-
-  DType dtype() const { return dtype_; }
-
-  void bind(const std::map<std::string, int64_t, std::less<>>& sizes) {
-    const Bindings bindings{sizes, {{"F", dtype_}}};
-    language::Program program =
-        testing::program_from(std::string(templates::kernel_source(name_).value()), bindings);
-    std::vector<int64_t> dyn = language::dyn_values(program, bindings);
-    tensors_.emplace(std::move(program), std::move(dyn));
-  }
-
-  Values get(std::string_view name) const { return tensors_->values(name); }
-
-  // Both return the values as the tensor holds them.
-  Values set(std::string_view name, const Values& values) {
-    return tensors_->set(name, values).values(name);
-  }
-  // Spread evenly over [-reach, reach], in a scrambled order that depends on the name.
-  Values spread(std::string_view name, double reach) {
-    Values values = get(name);
-    double phase = std::accumulate(name.begin(), name.end(), 0.0) / 100;
-    for (size_t i = 0; i < values.size(); ++i) {
-      phase = std::fmod(phase + std::numbers::phi * static_cast<double>(i + 1), 1);
-      values[i] = (2 * phase - 1) * reach;
-    }
-    return set(name, values);
-  }
-
-  void run(MatrixUnit unit = MatrixUnit::Portable) { tensors_->interpret({.unit = unit}); }
-
-  // Each element must be within its own rounding, plus `slack`, of the formula.
-  struct Bounded {
-    double value = 0;
-    double slack = kF32Error * std::abs(value);
-  };
-  void expect_near(std::string_view name, const std::function<Bounded(int)>& formula) {
-    const Values actual = get(name);
-    ASSERT_FALSE(actual.empty());
-    for (int i = 0; i < actual.size(); ++i) {
-      const auto [value, slack] = formula(i);
-      const double rounding =
-          formulas::ulp(std::abs(value) + slack, tensors_->view(name).dtype) / 2;
-      ASSERT_NEAR(actual[i], value, rounding + slack) << name << " at " << i;
-    }
-  }
-
- private:
-  DType dtype_;
-  std::string_view name_;
-  std::optional<testing::HostTensors> tensors_;
-};
-
-// The sum of a[i] * b[i], and a bound on the error of an f32 sum or a matrix unit.
-Trial::Bounded inner_product(const double* a, const double* b, int count) {
-  Trial::Bounded result;
-  for (int i = 0; i < count; ++i) {
-    result.value += a[i] * b[i];
-    result.slack += kF32Error * std::abs(a[i] * b[i]);
-  }
-  return result;
-}
 
 // In a table of 5 rows, kIndices name kRows. -1 is none.
 const Values kIndices{4, -1, 0, -5, 5, -6, 2, 2};
@@ -335,21 +257,21 @@ void route(Trial& trial) {
 class ShippedKernel : public ::testing::TestWithParam<std::string_view> {};
 
 TEST_P(ShippedKernel, MatchesItsFormula) {
-  const std::map<std::string_view, std::function<void(Trial&)>> checks{
-      {"fused_gate_sigmoid_mul_add", fused_gate_sigmoid_mul_add},
-      {"gather", gather},
-      {"gather_spec_extras", gather_spec_extras},
-      {"gelu_and_mul", gated(formulas::gelu, 3e-4)},
-      {"gelu_tanh_and_mul", gated(formulas::gelu_tanh, 2e-5)},
-      {"gemm", gemm},
-      {"moe", moe},
-      {"pad", pad},
-      {"pad3", pad3},
-      {"route", route},
-      {"scatter", scatter},
-      {"sigmoid_mul", sigmoid_mul},
-      {"silu_and_mul", gated(formulas::silu, kF32Error)},
-      {"swigluoai_and_mul", swigluoai_and_mul}};
+  Checks checks{{"fused_gate_sigmoid_mul_add", fused_gate_sigmoid_mul_add},
+                {"gather", gather},
+                {"gather_spec_extras", gather_spec_extras},
+                {"gelu_and_mul", gated(formulas::gelu, 3e-4)},
+                {"gelu_tanh_and_mul", gated(formulas::gelu_tanh, 2e-5)},
+                {"gemm", gemm},
+                {"moe", moe},
+                {"pad", pad},
+                {"pad3", pad3},
+                {"route", route},
+                {"scatter", scatter},
+                {"sigmoid_mul", sigmoid_mul},
+                {"silu_and_mul", gated(formulas::silu, kF32Error)},
+                {"swigluoai_and_mul", swigluoai_and_mul}};
+  checks.merge(decode_checks());
   ASSERT_TRUE(checks.contains(GetParam())) << "every shipped kernel needs a formula here";
   for (const DType dtype : {DType::BF16, DType::F16, DType::F32}) {
     SCOPED_TRACE(name_of(dtype));

@@ -28,12 +28,13 @@ def axes(*groups: Iterable[str]) -> str:
     return "[" + ", ".join(item for group in groups for item in group) + "]"
 
 
-def with_row_axes(source: str, count: int) -> str:
-    """The kernel with `count` leading axes in place of its one, `dyn T`, which `t` indexes."""
+def with_row_axes(source: str, count: int, size: str = "T") -> str:
+    """The kernel with `count` leading axes in place of its one, such as `dyn T` with index `t`."""
     if count == 1:
         return source
-    source = source.replace("dyn T", ", ".join(numbered("dyn T", count)))
-    return re.sub(r"\b[Tt]\b", lambda name: ", ".join(numbered(name[0], count)), source)
+    source = source.replace(f"dyn {size}", ", ".join(numbered(f"dyn {size}", count)))
+    names = rf"\b({size}|{size.lower()})\b"
+    return re.sub(names, lambda name: ", ".join(numbered(name[0], count)), source)
 
 
 def row_kernel(name: str, row_axes: int) -> _core.Kernel:
