@@ -23,7 +23,7 @@ _MOST_GPUS = 1024
 _ALIGNED_WIDTH = 8
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def read_object(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise ValueError(f"{path} is missing")
     try:
@@ -35,13 +35,13 @@ def _read_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def _read_shards(folder: Path) -> list[Shard]:
+def read_shards(folder: Path) -> list[Shard]:
     if not (folder / _INDEX).exists():
         shards = [Shard(path) for path in sorted(folder.glob("*.safetensors"))]
         if not shards:
             raise ValueError(f"{folder} holds no .safetensors file")
         return shards
-    files = _read_object(folder / _INDEX).get("weight_map")
+    files = read_object(folder / _INDEX).get("weight_map")
     if not isinstance(files, dict):
         raise ValueError(f"{folder / _INDEX} has no weight_map")
     by_file: dict[str, Shard] = {}
@@ -153,8 +153,8 @@ def pad_checkpoint(source: Path, target: Path, gpus: int) -> None:
         raise ValueError(f"{target} is inside the model's folder; choose another with -o")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ValueError(f"{target} exists and is not an empty folder; choose another with -o")
-    original = _read_object(source / _CONFIG)
-    shards = _read_shards(source)
+    original = read_object(source / _CONFIG)
+    shards = read_shards(source)
     entries = {name: entry for shard in shards for name, entry in shard.entries.items()}
     config = _padded_config(original, gpus, _scale_block(entries))
     growths = _growths(entries, config)

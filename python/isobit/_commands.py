@@ -12,13 +12,26 @@ _BAD_INPUT = 2
 _ENVIRONMENT = 3
 
 
+def _require(feature: str, library: str, extra: str, *modules: str) -> None:
+    if not all(importlib.util.find_spec(module) for module in modules):
+        raise OSError(
+            f"{feature} needs {library}: {sys.executable} -m pip install 'isobit[{extra}]'"
+        )
+
+
 def _run(command: str, *words: str) -> int:
     if command == "pad":
         model, target, gpus = words
         pad_checkpoint(Path(model), Path(target), int(gpus))
         return 0
-    if importlib.util.find_spec("ray") is None:
-        raise OSError(f"--ray needs Ray: {sys.executable} -m pip install 'isobit[ray]'")
+    if command == "export-onnx":
+        _require(command, "PyTorch and ONNX", "edge", "torch", "onnxscript", "safetensors")
+        from isobit.edge._onnx import export_checkpoint
+
+        model, target, cache_len = words
+        export_checkpoint(Path(model), int(cache_len), Path(target))
+        return 0
+    _require("--ray", "Ray", "ray", "ray")
     from isobit import _ray
 
     return _ray.tune(_ray.Request(**json.loads(Path(words[0]).read_bytes())))

@@ -1,0 +1,75 @@
+"""A step's inputs and outputs: their names and shapes, and those that the host computes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from isobit.edge._config import DecodeStepConfig, require_count
+
+# A slot whose mask is this or less is left out, whatever it holds, as in decode_attention.kern.
+MASK_THRESHOLD = -8192.0
+# The least f16, because phones' converters take no infinities and often compute in f16.
+MASKED = -65504.0
+
+
+def _per_layer(config: DecodeStepConfig, suffix: str) -> list[str]:
+    return [f"{kind}_{suffix}_{i}" for i in range(config.num_hidden_layers) for kind in "kv"]
+
+
+def input_names(config: DecodeStepConfig) -> list[str]:
+    return ["x", "cos", "sin", "mask", *_per_layer(config, "cache")]
+
+
+def output_names(config: DecodeStepConfig) -> list[str]:
+    return ["logits", *_per_layer(config, "new")]
+
+
+def input_shapes(config: DecodeStepConfig, cache_len: int) -> list[tuple[int, ...]]:
+    angles = (1, 1, 1, config.head_dim)
+    cache = (1, config.num_key_value_heads, cache_len, config.head_dim)
+    caches = [cache] * (2 * config.num_hidden_layers)
+    return [(1, 1, config.hidden_size), angles, angles, (1, 1, 1, cache_len + 1), *caches]
+
+
+def check_inputs(config: DecodeStepConfig, inputs: Sequence[Tensor]) -> None:
+    """Raises ValueError for a wrong count or shape, which broadcasting might otherwise hide."""
+    layers, caches = config.num_hidden_layers, inputs[4:]
+    if len(caches) != 2 * layers:
+        raise ValueError(
+            f"expected {2 * layers} cache tensors, k then v for each of {layers} layers, "
+            f"but got {len(caches)}"
+        )
+    shapes = input_shapes(config, caches[0].shape[-2] if caches[0].ndim > 1 else 0)
+    for name, tensor, shape in zip(input_names(config), inputs, shapes, strict=True):
+        if tensor.shape != shape:
+            raise ValueError(f"{name} is {list(tensor.shape)}, but must be {list(shape)}")
+
+
+def rope_angles(config: DecodeStepConfig, position: int) -> tuple[Tensor, Tensor]:
+    """`cos` and `sin` for the token at this position, in f32 on the CPU."""
+    require_count("position", position, least=0)
+    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float64) / config.head_dim
+    angles = (position * float(config.rope_theta) ** -exponents).repeat(2).view(1, 1, 1, -1)
+    return angles.cos().float(), angles.sin().float()
+
+
+def attention_mask(cache_len: int, position: int) -> Tensor:
+    """The mask that opens the first `position` slots and the new token, in f32 on the CPU."""
+    require_count("cache_len", cache_len, least=0)
+    require_count("position", position, least=0)
+    if position > cache_len:
+        raise ValueError(f"position {position} is past the cache's {cache_len} slots")
+    mask = torch.zeros(1, 1, 1, cache_len + 1)
+    mask[..., position:cache_len] = MASKED
+    return mask
+
+
+def example_inputs(
+    config: DecodeStepConfig, cache_len: int, position: int | None = None
+) -> tuple[Tensor, ...]:
+    """Random f32 inputs on the CPU, with the slots from `position` on masked, or none."""
+    position = cache_len if position is None else position
+    mask = attention_mask(cache_len, position)
+    x, _, _, _, *caches = (torch.randn(shape) for shape in input_shapes(config, cache_len))
+    return (x, *rope_angles(config, position), mask, *caches)
