@@ -180,7 +180,8 @@ void text_to_loaded(benchmark::State& state, DeviceId id) {
   }
 }
 
-// What a new process does, once its device has started. It prints the seconds.
+// What a new process does, once its device has started. It prints the seconds. isobit's and the
+// driver's caches are cold, but the libraries' files are in the system's page cache.
 void run_child(std::string_view task, DeviceId id) {
   ZeroCall(activation(8), id).device.synchronize(nullptr);
   if (task == "text") return fmt::print("{}\n", seconds_to_load(id, 7168));
