@@ -27,7 +27,7 @@ std::vector<Knobs> knobs_to_try(const Problem& problem, bool shares_rows) {
         for (const int vector : {16, 8, 4}) {
           all.push_back({vector, unroll, 0, threads, group});
         }
-        if (may_realign) all.push_back({16, unroll, 0, threads, group, 1});
+        if (may_realign && unroll <= 4) all.push_back({16, unroll, 0, threads, group, 1});
       }
     }
   }

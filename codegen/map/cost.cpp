@@ -121,13 +121,25 @@ class PartModel {
     return {bytes / piece + kAddressing, bytes * (1 + waste), held};
   }
 
+  // Whether a load's guard may change within a vector, as it may where the row starts anywhere.
+  bool may_straddle(NodeId load, std::optional<language::VarId> along) const {
+    return knobs_.realign && std::ranges::any_of(nest_[load].guard.literals, [&](Literal literal) {
+             return along && program_.depends_on(literal.condition, *along);
+           });
+  }
+
   // One turn of a scope, whose lanes and neighbouring threads run along a variable.
   Effort turn(int scope, int width, int threads, std::optional<language::VarId> along) const {
     Effort effort;
     for (const NodeId id : nest_.scope(scope).nodes) {
       const language::Node& node = program_[id];
       if (node.op == Op::Load) {
-        const Effort load = access(static_cast<int>(node.value), node.operands, width, along);
+        Effort load = access(static_cast<int>(node.value), node.operands, width, along);
+        if (width > 1 && may_straddle(id, along)) {
+          // The code for a vector at an edge takes registers whether or not it runs.
+          load.instructions += 2 * width;
+          load.in_flight += 8 * width;
+        }
         effort.add(load, 1);
         effort.in_flight += load.in_flight;
         effort.stalls = std::max(effort.stalls, kRoundTripCycles);
@@ -149,7 +161,8 @@ class PartModel {
     Effort leaf = shape.is_vector ? turn(scope, shape.width, 1, variable)
                                   : turn(scope, width, threads, along);
     const double terms = count(nest_.extent(scope));
-    const double leaves = std::ceil(terms / shape.terms());
+    const int at_once = program_.constant(nest_.extent(scope)) ? 1 : shape.unroll;
+    const double leaves = std::ceil(terms / (shape.terms() * at_once)) * at_once;
     leaf.instructions += shape.width;
     leaf.bytes *= terms / std::max(leaves * shape.terms(), 1.0);
     effort.add(leaf, leaves);

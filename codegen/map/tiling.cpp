@@ -83,6 +83,19 @@ int most_copies(const Nest& nest, int scope, int width) {
   return static_cast<int>(std::max<size_t>(kMostOperations / operations, 1));
 }
 
+// Loads in flight take registers. A dyn extent gets fewer, as a short one pays for them all.
+int most_leaves(const Nest& nest, int scope, bool are_vectors, const Target& target) {
+  constexpr int kBytesInFlight = 256;
+  const Program& program = nest.program();
+  int term_bytes = 0;
+  for (const NodeId id : nest.scope(scope).nodes) {
+    if (program[id].op == Op::Load) term_bytes += size_of(program[id].type.dtype);
+  }
+  const int on_gpu = kBytesInFlight / (kSumGroup * std::max(term_bytes, 4));
+  const int most = !are_vectors ? 16 : target.is_gpu() ? on_gpu : 4;
+  return std::max(program.constant(nest.extent(scope)) ? most : most / 4, 1);
+}
+
 // Returns the steps in a chunk, or 0 for the whole row.
 int64_t deal_on_gpu(Tiling& tiling, const Nest& nest, int64_t vectors, const Knobs& knobs) {
   const int64_t reduction = longest_reduction(nest, Nest::kRow);
@@ -163,10 +176,9 @@ LeafShape leaf_shape(const Nest& nest, int scope, Op op, int outer_width, int th
     shape = {true, target.is_gpu() ? kSumGroup : host_width,
              cover(isobit::ceil_div(extent, kSumGroup), threads)};
   }
-  // Loads in flight take registers.
-  const int most = !shape.is_vector ? 16 : target.is_gpu() ? 8 : 4;
-  const int copies = most_copies(nest, scope, std::min(shape.width, kSumGroup));
-  shape.unroll = std::min(static_cast<int>(std::bit_floor<unsigned>(copies)), most);
+  const int copies = std::min(most_copies(nest, scope, std::min(shape.width, kSumGroup)),
+                              most_leaves(nest, scope, shape.is_vector, target));
+  shape.unroll = static_cast<int>(std::bit_floor<unsigned>(copies));
   return shape;
 }
 
