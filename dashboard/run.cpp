@@ -147,7 +147,8 @@ class ResultBuilder {
   std::optional<Result> finish() && {
     if (failed_) return std::move(result_);
     if (!samples_.empty()) {
-      result_.timing = summarize(std::move(samples_));
+      const Timing timing = summarize(std::move(samples_));
+      result_.timing = result_.schedule.empty() ? timing : with_launch_drift(timing);
     } else if (median_) {
       result_.timing = summarize(*median_, deviation_.value_or(0), deviation_ ? repetitions_ : 1);
     }

@@ -11,7 +11,7 @@ namespace isobit::dashboard {
 
 struct Timing {
   double microseconds = 0;  // The median.
-  double noise = 0;         // Three standard errors of the median, as a share of it.
+  double noise = 0;         // How far off the median may be, as a share of it.
   int64_t repetitions = 0;
 };
 

@@ -16,6 +16,8 @@ constexpr double kMedianInefficiency = 1.2533;
 
 constexpr double kStandardErrors = 3;
 constexpr double kGuessedDeviation = 0.02;
+// On an H100, the medians of a 1.2 µs kernel in six processes were up to 0.037 µs apart.
+constexpr double kLaunchDriftMicroseconds = 0.04;
 // An empty benchmark may report zero, and ratios need more.
 constexpr double kShortestMicroseconds = 1e-6;
 
@@ -42,6 +44,11 @@ Timing summarize(double median, double deviation, int64_t repetitions) {
   const double spread = repetitions < kFewestRepetitions ? kGuessedDeviation : deviation / median;
   const double error = kMedianInefficiency * spread / std::sqrt(static_cast<double>(repetitions));
   return {median, kStandardErrors * error, repetitions};
+}
+
+Timing with_launch_drift(Timing timing) {
+  timing.noise = std::hypot(timing.noise, kLaunchDriftMicroseconds / timing.microseconds);
+  return timing;
 }
 
 Comparison::Row judge(const Result& before, const Result& after, const CompareOptions& options) {

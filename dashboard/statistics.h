@@ -12,6 +12,10 @@ namespace isobit::dashboard {
 Timing summarize(std::vector<double> microseconds);
 Timing summarize(double median, double deviation, int64_t repetitions);
 
+// Widens the noise of a kernel's timing by what no repetition shows: a launch's fixed cost differs
+// from one process to the next.
+Timing with_launch_drift(Timing timing);
+
 Comparison::Row judge(const Result& before, const Result& after, const CompareOptions& options);
 
 // The new time as a multiple of the old one, or 1 if there aren't both.

@@ -168,5 +168,44 @@ TEST_F(Compare, MarkupInANameStaysInsideItsCell) {
               HasSubstr("| **slower** | `` a\\|`<b>` # c `` | 1 µs | 2 µs | +100.0% | ±3.0% |"));
 }
 
+// Six processes ran data/workload.json on an H100, with no change between them.
+std::string recorded(int run) {
+  return "tests/dashboard/data/h100/run" + std::to_string(run) + ".json";
+}
+
+TEST(RecordedRuns, RaiseNoAlarm) {
+  for (int before = 1; before <= 6; ++before) {
+    for (int after = 1; after <= 6; ++after) {
+      const Comparison comparison = compare_runs(recorded(before), recorded(after));
+      EXPECT_EQ(comparison.rows.size(), 14);
+      EXPECT_FALSE(comparison.regressed()) << to_markdown(comparison);
+    }
+  }
+}
+
+TEST_F(Compare, CatchesFivePercentOnRecordedRuns) {
+  for (int after = 1; after <= 6; ++after) {
+    json slowed = parse_json(read_file(recorded(after), 1 << 20), "");
+    for (json& entry : slowed["benchmarks"]) entry["real_time"] = 1.05 * double(entry["real_time"]);
+    for (int before = 1; before <= 6; ++before) {
+      const Comparison comparison =
+          compare_text(read_file(recorded(before), 1 << 20), json_text(slowed));
+      for (const Comparison::Row& row : comparison.rows) {
+        // Of a shorter launch, 5% is within the drift between processes.
+        if (*row.old_microseconds > 1.4) EXPECT_EQ(row.verdict, Verdict::Slower) << row.name;
+      }
+    }
+  }
+}
+
+TEST_F(Compare, CatchesAChangedHashOnRecordedRuns) {
+  std::string changed = read_file(recorded(2), 1 << 20);
+  const std::string hash = parse_json(changed, "")["benchmarks"][0]["output_hash"];
+  for (size_t at = 0; (at = changed.find(hash, at)) != std::string::npos;) changed[at] ^= 1;
+  const Comparison comparison = compare_text(read_file(recorded(1), 1 << 20), changed);
+  EXPECT_EQ(comparison.rows.at(0).verdict, Verdict::BitsChanged);
+  EXPECT_EQ(comparison.rows.at(1).verdict, Verdict::Unchanged);
+}
+
 }  // namespace
 }  // namespace isobit
