@@ -42,6 +42,7 @@ json describe(const Comparison::Row& row) {
 json describe(const Run& run) {
   return {{"file", run.path.substr(run.path.rfind('/') + 1)},
           {"sku", run.sku},
+          {"device", run.device},
           {"driver", run.driver},
           {"commit", run.commit},
           {"seconds", number_or_null(run.seconds)}};

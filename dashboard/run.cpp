@@ -257,6 +257,7 @@ Run read_run(const std::string& path) {
   }
   return {.path = path,
           .sku = sku_of(context),
+          .device = context.text("device"),
           .driver = context.text("driver"),
           .commit = context.text("commit"),
           .date = context.text("date"),

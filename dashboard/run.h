@@ -33,6 +33,7 @@ struct Result {
 struct Run {
   std::string path;
   std::string sku;
+  std::string device;
   std::string driver;
   std::string commit;
   std::string date;

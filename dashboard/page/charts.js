@@ -22,6 +22,7 @@ function drawLines(canvas, { labels, datasets, scales, tooltip, legend }) {
     data: { labels, datasets },
     options: {
       animation: false,
+      clip: false,
       maintainAspectRatio: false,
       interaction: { mode: "index", intersect: false },
       scales,

@@ -39,6 +39,23 @@ function cell(className, ...children) {
   return element("td", className, ...children);
 }
 
+// A name that may wrap before each slash.
+function nameCell(name) {
+  return cell("name", ...name.split(/(?=\/)/).flatMap((part) => [part, element("wbr", "")]));
+}
+
+// Of "mma rows=8 stages=4 | map threads=64", the routes and knobs that `other` doesn't share.
+function formatDifference(schedule, other) {
+  const otherStages = other.split(" | ").map((stage) => stage.split(" "));
+  const stages = schedule.split(" | ").map((stage, i) => {
+    const [route, ...knobs] = stage.split(" ");
+    const shared = otherStages[i]?.[0] === route ? otherStages[i] : [];
+    if (stage === shared.join(" ")) return "same";
+    return [route, ...knobs.filter((knob) => !shared.includes(knob))].join(" ");
+  });
+  return stages.join(" | ");
+}
+
 function toneOf(verdict) {
   if (!verdict) return "";
   return verdict === "faster" ? "good" : "bad";

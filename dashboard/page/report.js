@@ -38,7 +38,7 @@ function regressionRow(series) {
   return selectableRow(
     series,
     cell("bad", verdict),
-    cell("name", series.name),
+    nameCell(series.name),
     cell("name", series.sku),
     cell("", formatRun(runs[since])),
     cell("number", formatTime(before)),
@@ -54,7 +54,7 @@ function benchmarkRow(series) {
   const ofTime = !verdict || verdict === "slower" || verdict === "faster";
   return selectableRow(
     series,
-    cell("name", series.name),
+    nameCell(series.name),
     cell("number", formatTime(time)),
     cell("number", time && series.floor ? (time / series.floor).toFixed(2) : ""),
     cell(`number ${toneOf(verdict) || "quiet"}`, ofTime ? formatChange(before, time) : verdict),
@@ -128,13 +128,16 @@ function showCandidates(series) {
   const candidates = Object.entries(series.candidates).sort((a, b) => a[1] - b[1]);
   find("#candidates").hidden = candidates.length === 0;
   find("#candidates figcaption").textContent =
-    `The tuner's ${formatCount(candidates.length, "candidate")}, with the one in use marked`;
+    "The tuner's candidates, by how they differ from the schedule in use";
   fillTable("#candidates", candidates.map(([schedule, time]) => {
     const bar = element("div", "");
     bar.style.width = `${(100 * time) / candidates.at(-1)[1]}%`;
+    const inUse = schedule === series.schedule;
+    const label = inUse ? "in use" : formatDifference(schedule, series.schedule);
     const row = element(
-      "tr", "", cell("name", schedule), cell("number", formatTime(time)), cell("bar", bar));
-    row.setAttribute("aria-current", schedule === series.schedule);
+      "tr", "", cell("name", label), cell("number", formatTime(time)), cell("bar", bar));
+    row.title = schedule;
+    row.setAttribute("aria-current", inUse);
     return row;
   }));
 }
@@ -147,8 +150,8 @@ function select(series) {
   const { run } = series.latest;
   find("#detail h2").textContent = series.name;
   find("#detail p").textContent = [
-    series.sku,
-    run.driver && `driver ${run.driver}`,
+    run.device || series.sku,
+    run.driver,
     series.schedule,
     series.hash && `output ${series.hash.slice(0, 12)}`,
   ].filter(Boolean).join(" · ");

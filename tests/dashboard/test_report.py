@@ -25,10 +25,10 @@ def entries(kernel, tokens, time, **extra):
         "time_unit": "us",
         "bindings": {"T": tokens},
         "dyn": ["T"],
-        "schedule": "map threads=128",
+        "schedule": "map threads=128 vector=8",
         "floor_us": tokens / 2,
         "output_hash": "aa",
-        "candidates": {"map threads=64": 2 * time, "map threads=128": time},
+        "candidates": {"map threads=64 vector=8": 2 * time, "map threads=128 vector=8": time},
     }
     return [common | {"real_time": time * scale} | extra for scale in (0.998, 1, 1.002)]
 
@@ -127,7 +127,7 @@ def test_a_row_shows_its_history_scaling_and_candidates(show, runs):
     assert [(point["x"], point["y"]) for point in scaling["time"]] == [(1, 10), (8, 22), (64, 50)]
     assert [point["y"] for point in scaling["floor"]] == [0.5, 4, 32]
     assert [row[:2] for row in table(page, "candidates")] == [
-        ["map threads=128", "22 µs"],
+        ["in use", "22 µs"],
         ["map threads=64", "44 µs"],
     ]
     page.refresh()
@@ -146,7 +146,7 @@ def test_filters(show, runs):
 
 
 def test_markup_stays_text(show, tmp_path):
-    marked = {"name": MARKUP, "schedule": MARKUP, "candidates": {MARKUP: 1}}
+    marked = {"name": MARKUP, "schedule": "<b>", "candidates": {MARKUP: 1}}
     failed = entries("k", 1, 1, name="failed", error_occurred=True, error_message=MARKUP)
     write_run(tmp_path / "run.json", 1, MARKUP, entries("k", 1, 1, **marked) + failed)
     page = show(tmp_path / "run.json")
