@@ -81,10 +81,12 @@ Borrowed Borrower::borrow(nb::handle object) {
   if (object.is_none()) return borrowed;
   borrowed.type = Py_TYPE(object.ptr());
   borrowed.table = table_of(borrowed.type);
-  if (!borrowed.table) {
-    read_capsule(object, borrowed);
-  } else if (borrowed.table->view(object.ptr(), &borrowed.tensor) != 0) {
+  if (borrowed.table && borrowed.table->view(object.ptr(), &borrowed.tensor) != 0) {
     throw nb::python_error();
+  }
+  // The table doesn't say when PyTorch has put off a conjugation. The exporter does.
+  if (!borrowed.table || borrowed.tensor.dtype.code == dlpack::kComplexCode) {
+    read_capsule(object, borrowed);
   }
   if (!borrowed.tensor.data && std::ranges::count(borrowed.shape(), 0) == 0) {
     throw nb::value_error("it has no memory of its own");

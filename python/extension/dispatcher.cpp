@@ -38,6 +38,18 @@ void* current_stream(const Plan& plan, const Borrowed& tensor) {
   return stream;
 }
 
+void launch(const Plan& plan, std::span<const TensorView> views, void* stream, Borrower& borrower) {
+  FrameworkWorkspace workspace(plan, borrower);
+  try {
+    const nb::gil_scoped_release unlocked;
+    plan.kernel->launch(views, stream, workspace);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::Argument) throw;
+    const auto message = nb::steal(PyUnicode_FromFormat("%s", error.what()));
+    throw nb::value_error(nb::str(plan.explain(message)).c_str());
+  }
+}
+
 }  // namespace
 
 nb::object Dispatcher::find_plan(nb::handle planner, nb::handle options, const nb::args& tensors,
@@ -88,9 +100,7 @@ nb::object Dispatcher::call(nb::handle planner, nb::handle options, const nb::ar
   complete(plan, bound);
   if (plan.kernel) {
     void* stream = current_stream(plan, bound.tensors[plan.sources.front()]);
-    FrameworkWorkspace workspace(plan, borrower_);
-    const nb::gil_scoped_release unlocked;
-    plan.kernel->launch(bound.views, stream, workspace);
+    launch(plan, bound.views, stream, borrower_);
   }
   return bound.allocated;
 }

@@ -20,6 +20,7 @@ struct Plan {
   nb::callable allocate;   // Returns a tuple of new tensors, which is the call's result.
   nb::callable workspace;  // Returns a new tensor of so many bytes.
   nb::callable stream;     // Returns the current stream, for tensors with no exchange table.
+  nb::callable explain;    // Adds the caller's names to an error that has the kernel's.
 };
 
 class Dispatcher {

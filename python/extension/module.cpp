@@ -140,8 +140,9 @@ nb::dict tune_plan(Dispatcher& dispatcher, const Plan& plan, const nb::tuple& te
 void bind_dispatcher(nb::module_& module) {
   nb::class_<Plan>(module, "Plan")
       .def(nb::init<std::optional<Kernel>, std::vector<TensorView>, std::vector<int>, nb::callable,
-                    nb::callable, nb::callable>(),
-           "kernel"_a.none(), "views"_a, "sources"_a, "allocate"_a, "workspace"_a, "stream"_a);
+                    nb::callable, nb::callable, nb::callable>(),
+           "kernel"_a.none(), "views"_a, "sources"_a, "allocate"_a, "workspace"_a, "stream"_a,
+           "explain"_a);
 
   nb::class_<Dispatcher>(module, "Dispatcher")
       .def(nb::init<nb::callable>())

@@ -38,6 +38,7 @@ class Plan:
         allocate: Callable[[], tuple[Any, ...]],
         workspace: Callable[[int], Any],
         stream: Callable[[], int],
+        explain: Callable[[str], str],
     ) -> None: ...
 
 class Dispatcher:

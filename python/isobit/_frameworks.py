@@ -69,6 +69,8 @@ class Framework(abc.ABC):
 
 class _Torch(Framework):
     def export(self, tensor: Tensor) -> tuple[object, int | None]:
+        if tensor.is_conj():
+            raise BufferError("its conjugation is pending; pass its .resolve_conj()")
         return self._module.utils.dlpack.to_dlpack(tensor), None
 
     def dtype(self, framework_name: str) -> Any:
@@ -175,9 +177,11 @@ def export(tensor: Tensor) -> tuple[object, int | None]:
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether torch.compile or torch.export is recording what is done to this tensor."""
+    """Whether torch.compile, torch.export or a dispatch mode watches what is done to this."""
     torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_compiling() and isinstance(tensor, torch.Tensor)
+    if torch is None or not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()):
+        return False
+    return isinstance(tensor, torch.Tensor)
 
 
 def traced_ops() -> Any:

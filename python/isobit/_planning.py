@@ -7,7 +7,9 @@ how the kernel sees each one. `dispatch` then repeats such calls in C++ alone.
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -232,4 +234,15 @@ class Call:
             self._framework.allocator(self._outputs),
             self._framework.workspace,
             self._framework.stream,
+            functools.partial(_explain, kernel, arguments),
         )
+
+
+def _explain(kernel: Any, arguments: Sequence[Layout], message: str) -> str:
+    words = re.findall(r"\w+", message)
+    names = [
+        f"{parameter.name} is {argument.name}"
+        for parameter, argument in zip(kernel.parameters, arguments, strict=True)
+        if parameter.name in words and parameter.name != argument.name
+    ]
+    return f"{message} (in this call, {' and '.join(names)})" if names else message

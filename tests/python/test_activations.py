@@ -129,7 +129,7 @@ WRONG = {
     "x can't be used": lambda: ops.silu_and_mul(X.to("meta")),
     "out shape": lambda: ops.silu_and_mul(X, randn(4, 16)),
     "dtype mismatch: out": lambda: ops.silu_and_mul(X, randn(4, 8).half()),
-    "overlap": lambda: ops.silu_and_mul(X, X[:, :8]),
+    "overlap.*y is out": lambda: ops.silu_and_mul(X, X[:, :8]),
     "gate must be 2D or 3D": lambda: ops.sigmoid_mul(X.int(), randn(1, 2, 3, 4)),
     "gate shape mismatch": lambda: ops.sigmoid_mul(X, randn(4, 8)),
     "shape mismatch": lambda: ops.sigmoid_mul(X, randn(4, 3, 4)),

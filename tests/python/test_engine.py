@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from helpers import DEVICE, assert_same_bits, moe_inputs, needs_gpu, randn, run_python, tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import isobit
 from isobit import ops
@@ -68,6 +69,12 @@ def test_the_fake_implementations_and_schemas_match_the_real_ones():
     }.items():
         checks = ("test_schema", "test_faketensor")
         torch.library.opcheck(getattr(torch.ops.isobit, name), arguments, test_utils=checks)
+
+
+def test_a_dispatch_mode_sees_the_operations():
+    graph = make_fx(lambda x: ops.silu_and_mul(x))(randn(2, 8))
+    other = randn(2, 8)
+    assert_same_bits(graph(other), ops.silu_and_mul(other))
 
 
 def test_eager_calls_skip_the_dispatcher():

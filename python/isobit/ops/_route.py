@@ -69,6 +69,8 @@ def plan_route(
 ) -> _core.Plan:
     call, options = Call("route"), _Options(*values)
     logits, bias = call.rows("logits", logits_value), call.optional("bias", bias_value)
+    if logits.shape[-1] == 0:
+        call.fail(f"{logits}, which has no experts")
     _check(call, options, logits.shape[-1])
     if bias:
         call.require_dtype(bias, *FLOATS)
