@@ -53,6 +53,11 @@ def assert_same_bits(actual, expected):
     assert torch.equal(bytes_of(actual).cpu(), bytes_of(expected).cpu())
 
 
+def assert_all_same_bits(actual, expected):
+    for pair in zip(actual, expected, strict=True):
+        assert_same_bits(*pair)
+
+
 def assert_rounded(actual, exact, dtype, slack=4e-6):
     """`actual` is the float64 value `exact`, but for f32 arithmetic and one rounding to `dtype`."""
     assert actual.dtype == dtype

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from decoders import assert_all_close, small_model, small_step
-from helpers import DEVICE, assert_same_bits, launches, needs_gpu
+from helpers import DEVICE, assert_all_same_bits, launches, needs_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from isobit import edge
@@ -46,11 +46,6 @@ def expanded_formula(step, x, cos, sin, mask, *caches):
         x = x + layer.down_proj(F.silu(layer.gate_proj(h)) * layer.up_proj(h))
         new += [k, v]
     return step.lm_head(norm(x, step.norm))[0], *new
-
-
-def assert_all_same_bits(actual, expected):
-    for pair in zip(actual, expected, strict=True):
-        assert_same_bits(*pair)
 
 
 @pytest.mark.parametrize(("group", "qk_norm"), [(1, True), (2, False), (4, True), (8, True)])

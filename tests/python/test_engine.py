@@ -6,7 +6,16 @@ import shutil
 from pathlib import Path
 
 import torch
-from helpers import DEVICE, assert_same_bits, moe_inputs, needs_gpu, randn, run_python, tensor
+from helpers import (
+    DEVICE,
+    assert_all_same_bits,
+    assert_same_bits,
+    moe_inputs,
+    needs_gpu,
+    randn,
+    run_python,
+    tensor,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import isobit
@@ -33,11 +42,6 @@ def every_operation(x, w1, w2, logits, table, indices):
 def engine_inputs(tokens):
     x, w1, w2, _, _ = moe_inputs(tokens)
     return x, w1, w2, randn(tokens, 4), randn(9, 64), tensor([2, -1])
-
-
-def assert_all_same_bits(actual, expected):
-    for pair in zip(actual, expected, strict=True):
-        assert_same_bits(*pair)
 
 
 def test_every_operation_compiles_into_one_graph_for_any_batch():
