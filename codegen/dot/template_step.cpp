@@ -102,11 +102,13 @@ void TemplateLaunch::flag(std::string_view key, bool value) {
 Step make_step(const Gemm& gemm, const TemplateLaunch& launch, const StageSource& stage) {
   const Target& target = gemm.problem.target;
   const std::string symbol = fmt::format("isobit_{}", launch.name);
+  std::string parts;
+  for (const std::string_view part : launch.parts) parts += file(part);
   const std::string body = fmt::format(
       "{}constexpr int kThreads = {};\nconstexpr int kSharedBytes = {};\n"
       "constexpr int kCluster = {};\nconstexpr int kBuckets = {};\n{}\n{}\n{}{}",
       file("scalar"), launch.threads, launch.shared_bytes, launch.cluster, gemm.buckets(),
-      launch.constants, stage.text(), launch.uses_tiles ? file("tiles") : "", file(launch.name));
+      launch.constants, stage.text(), parts, file(launch.name));
 
   Step step{.stage = gemm.stage,
             .threads = launch.threads,

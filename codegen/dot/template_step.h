@@ -15,10 +15,10 @@ struct TemplateLaunch {
   int threads = 0;
   int shared_bytes = 0;
   int cluster = 1;
-  int resident_blocks = 1;   // How many blocks must fit the registers of one processor.
-  bool uses_tiles = true;    // tiles.cuh
-  bool uses_hopper = false;  // hopper.cuh
-  std::string intrinsics;    // Printed ones. An emulator has its own.
+  int resident_blocks = 1;  // How many blocks must fit the registers of one processor.
+  std::vector<std::string_view> parts{"tiles"};  // The templates that it builds on, in order.
+  bool uses_hopper = false;                      // hopper.cuh
+  std::string intrinsics;                        // Printed ones. An emulator has its own.
   std::string constants;
 
   void constant(std::string_view key, int value);

@@ -35,10 +35,8 @@ void add_sort_step(const Gemm& gemm, SortTensors tensors, bool count_only, NodeI
   stage.add_scratch("order", tensors.order);
   stage.add_scratch("starts", tensors.starts);
   stage.add_scratch("counts", tensors.counts);
-  TemplateLaunch launch{.name = "sort",
-                        .threads = kSortThreads,
-                        .shared_bytes = 2 * 4 * gemm.buckets(),
-                        .uses_tiles = false};
+  TemplateLaunch launch{
+      .name = "sort", .threads = kSortThreads, .shared_bytes = 2 * 4 * gemm.buckets(), .parts = {}};
   launch.constant("kRowsPerBlock", kSortRowsPerBlock);
   launch.constant("kStages", static_cast<int>(gemm.problem.plan.stages.size()));
   launch.flag("kCountOnly", count_only);

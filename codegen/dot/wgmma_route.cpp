@@ -254,6 +254,7 @@ class WgmmaRoute : public Route {
                           .shared_bytes = budget.shared_bytes,
                           .cluster = knobs.cluster,
                           .resident_blocks = knobs.blocks,
+                          .parts = {"tiles", "wgmma_shared", "wgmma_producers", "wgmma_consumers"},
                           .uses_hopper = true};
     std::string list;
     for (const int width : widths(knobs)) {
