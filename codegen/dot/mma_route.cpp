@@ -12,13 +12,14 @@ namespace dot {
 namespace {
 
 struct Knobs {
-  int rows;     // Of a tile, at most.
-  int waves;    // In a team, which has one tile.
-  int slices;   // Of 16 weight lines, for each wave.
-  int depth;    // Elements of k in one step.
-  int buffers;  // Steps that shared memory holds.
-  int scan;     // Blocks find their own rows, with no sort before.
-  int combine;  // Blocks also do the next stage.
+  int rows;      // Of a tile, at most.
+  int waves;     // In a team, which has one tile.
+  int slices;    // Of 16 weight lines, for each wave.
+  int depth;     // Elements of k in one step.
+  int buffers;   // Steps that shared memory holds.
+  int scan;      // Blocks find their own rows, with no sort before.
+  int prefetch;  // L2 gets the weights while the launch before still runs.
+  int combine;   // Blocks also do the next stage.
 
   int threads() const { return waves * 32; }
   int lines() const { return waves * slices * 16; }
@@ -30,6 +31,7 @@ const KnobTable<Knobs> kKnobs("mma", {{"rows", &Knobs::rows, {8, 1, 2, 4, 16, 32
                                       {"depth", &Knobs::depth, {64, 128, 256}},
                                       {"buffers", &Knobs::buffers, {2, 3, 4, 6, 8, 12, 16}},
                                       {"scan", &Knobs::scan, {0, 1}},
+                                      {"prefetch", &Knobs::prefetch, {0, 1}},
                                       {"combine", &Knobs::combine, {0, 1}}});
 
 constexpr int kMostScannedRows = 256;
@@ -53,7 +55,24 @@ struct Block {
   int shared_bytes;
 };
 
+// The weights' addresses must not depend on memory, and all of them must fit L2.
+bool can_prefetch(const Gemm& gemm) {
+  constexpr int64_t kMostElements = 12 << 20;
+  const language::Program& program = gemm.program;
+  const int64_t depth = program.constant(gemm.depth).value_or(0);
+  const int64_t lines = program.constant(gemm.columns).value_or(0) * gemm.dot_count();
+  const auto is_load = [&](NodeId id) { return program[id].op == language::Op::Load; };
+  return gemm.problem.target.overlaps_launches() && gemm.is_dense() && depth >= 8 && lines > 0 &&
+         lines <= kMostElements / depth &&
+         std::ranges::all_of(gemm.weights, [&](const Operand& weights) {
+           return weights.aligned &&
+                  std::ranges::none_of(language::reachable(program, program[weights.load].operands),
+                                       is_load);
+         });
+}
+
 bool fits(const Gemm& gemm, const Knobs& knobs) {
+  if (knobs.prefetch && !can_prefetch(gemm)) return false;
   if (knobs.combine && !(gemm.combine && knobs.scan && knobs.rows == 1 && knobs.waves == 1)) {
     return false;
   }
@@ -110,7 +129,7 @@ double estimate(const Gemm& gemm, const Traffic& traffic, const Knobs& knobs) {
   // Shared memory that this step leaves free lets the next one begin its loads.
   const double crowding = std::min(per_processor / resident, 1.0);
   return overlapped(overlapped(memory, latency), overlapped(cache, matrix)) * skew + grouping +
-         crowding - (knobs.combine ? kLaunchTime : 0);
+         crowding - (knobs.combine ? kLaunchTime : 0) - (knobs.prefetch ? kMemoryLatency : 0);
 }
 
 class MmaRoute : public Route {
@@ -128,8 +147,9 @@ class MmaRoute : public Route {
       if (knobs.rows > 4 * traffic.group_sizes.back() || knobs.rows >= 2 * traffic.rows) return;
       if (knobs.slices > 1 && traffic.typical_rows() < 8) return;
       const int depth_class = (Block(gemm, knobs).buffers - 1) / 4;
-      shortlist.offer({knobs.lines(), knobs.depth, knobs.scan, knobs.combine, depth_class},
-                      estimate(gemm, traffic, knobs), [&] { return kKnobs.print(knobs); });
+      shortlist.offer(
+          {knobs.lines(), knobs.depth, knobs.scan + knobs.prefetch, knobs.combine, depth_class},
+          estimate(gemm, traffic, knobs), [&] { return kKnobs.print(knobs); });
     });
     if (traffic.rows <= kRowsOfOneToken) return shortlist.cheapest(28);
     return shortlist.cheapest(traffic.typical_rows() > 16 ? 2 : 14);
@@ -160,6 +180,7 @@ class MmaRoute : public Route {
     } else {
       source.add_method("void combine(int, int, const Output*)", "");
     }
+    launch.flag("kPrefetches", knobs.prefetch != 0);
     launch.flag("kCombines", knobs.combine != 0);
     launch.constant("kTeams", block.teams);
     launch.constant("kSlices", knobs.slices);

@@ -86,6 +86,14 @@ DEVICE void copy_async(Piece* to, const u16* from, int bytes) {
                "l"(from), "r"(bytes));
 }
 
+// Brings `pieces` from an aligned address to L2. Whoever writes them later writes them there, so it
+// is safe before wait_for_predecessor().
+DEVICE void prefetch(const u16* from, int pieces) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(pieces * 16));
+#endif
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 
 // Waits for all of this thread's committed batches but the newest kPending.

@@ -31,6 +31,11 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 DEVICE int team_thread() { return u32(thread_index()) % kTeamThreads; }
 
+DEVICE void take_turn() {
+  wait_for_predecessor();
+  release_successor();
+}
+
 DEVICE void team_barrier() {
   if constexpr (kTeamThreads == kWave) {
     wave_barrier();
@@ -148,16 +153,23 @@ DEVICE void compute_tile(const Stage& stage, int number, Team& shared, Output* k
   const Tile tile = shared.tile;
   if (tile.rows < 0) {
     // If no block waited, this step could end before its predecessor.
-    if (kEarly && (kCombines || block_index() == 0)) wait_for_predecessor();
+    if (kCombines || block_index() == 0) wait_for_predecessor();
     return;
   }
 
   const int steps = step_count(stage);
-  const Loader<kLines, kWeightsAligned> weights(stage, kLines, stage.weight_step(), [&](int line) {
+  const auto locate_weights = [&](int line) {
     const int column = tile.column + line / 16 * kSliceColumns + line % kSliceColumns;
     return stage.weights(line % 16 / kSliceColumns, tile.group,
                          minimum(column, stage.columns() - 1));
-  });
+  };
+  const Loader<kLines, kWeightsAligned> weights(stage, kLines, stage.weight_step(), locate_weights);
+  if constexpr (kPrefetches) {
+    for (int line = team_thread(); line < kLines; line += kTeamThreads) {
+      if (const u16* start = locate_weights(line)) prefetch(start, stage.depth() / kPieceElements);
+    }
+    if constexpr (!kEarly) take_turn();
+  }
   // Early, the first weights stream in while the step that makes the inputs is still running.
   if constexpr (kEarly) {
 #pragma unroll 1
@@ -173,10 +185,7 @@ DEVICE void compute_tile(const Stage& stage, int number, Team& shared, Output* k
     return stage.row(shared.members[minimum(own_row(octet, odd), tile.rows - 1)]);
   };
   const Stage::Row first_rows[2] = {row_values(0, 0), row_values(0, 1)};
-  if constexpr (kEarly) {
-    wait_for_predecessor();
-    release_successor();
-  }
+  if constexpr (kEarly) take_turn();
 #pragma unroll 1
   for (int step = 0; step < kAhead; ++step) {
     if (step < steps) {
@@ -213,10 +222,7 @@ DEVICE void compute_tile(const Stage& stage, int number, Team& shared, Output* k
 
 DEVICE void run(const Stage& stage) {
   Shared& shared = shared_memory<Shared>();
-  if constexpr (!kEarly) {
-    wait_for_predecessor();
-    release_successor();
-  }
+  if constexpr (!kEarly && !kPrefetches) take_turn();
   if constexpr (!kCombines) {
     compute_tile(stage, block_index(), shared.teams[0], nullptr);
   } else {

@@ -83,6 +83,7 @@ TEST(EmulatedMma, Dense) {
   check("sm_80", gemm(37, 70, 328), "mma rows=32 waves=2 slices=2 buffers=3");
   check("sm_90a", gemm(3, 17, 133, "f16").with(Placing::Pitched, {"a", "b", "c"}),
         "mma rows=4 buffers=4");
+  check("sm_90a", gemm(2, 40, 136), "mma rows=2 prefetch=1");
 }
 
 TEST(EmulatedMma, AnyLayout) { check("sm_80", misaligned_gemm(), "mma rows=16 waves=2"); }

@@ -182,7 +182,7 @@ TEST_P(Arguments, ATokensBitsDoNotDependOnItsBatch) {
   const Kernel moe = Kernel::load("moe");
   Rig alone(device(), moe, moe_sizes(1));
   const Bits wanted = alone.set("expert", {3, 1}).expect_exact();
-  for (const int64_t tokens : {2, 17, 65, 513}) {
+  for (const int64_t tokens : {2, 17, 65, 513, 4097}) {
     Rig batch(device(), moe, moe_sizes(tokens));
     for (const char* name : {"w13", "w2"}) batch.set(name, alone.host().values(name));
     for (const std::string_view name : {"x", "weight", "expert"}) {
@@ -197,6 +197,12 @@ TEST_P(Arguments, ATokensBitsDoNotDependOnItsBatch) {
     EXPECT_EQ(Bits(y.begin(), y.begin() + 64), wanted) << tokens;
     EXPECT_EQ(Bits(y.end() - 64, y.end()), wanted) << tokens;
   }
+}
+
+TEST_P(Arguments, ADotOfNegativeZerosIsPositiveZero) {
+  Rig rig(device(), "gemm", bf16({{"M", 2}, {"N", 8}, {"K", 64}}));
+  rig.set("a", std::vector<double>(2 * 64, -1)).set("b", std::vector<double>(8 * 64, 0));
+  EXPECT_THAT(rig.expect_exact(), Each(0));
 }
 
 TEST_P(Arguments, IndicesOutOfRangeReadZerosOrAreErrorsOnRequest) {

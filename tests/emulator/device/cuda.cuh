@@ -6,6 +6,7 @@ DEVICE void copy_async(Piece* to, const u16* from, int bytes) {
   emulate_copy_async(to, from, bytes);
 }
 
+DEVICE void prefetch(const u16*, int) {}
 DEVICE void commit_copies() { emulate_commit_copies(); }
 
 template <int kPending>
