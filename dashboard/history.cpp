@@ -42,6 +42,15 @@ const Result& baseline_for(const std::vector<Point>& points, size_t position) {
   return none;
 }
 
+// Whether a later change went back to the result from before the point at `position`.
+bool was_undone(const std::vector<Point>& points, size_t position, const CompareOptions& options) {
+  const Result& before = baseline_for(points, position);
+  return std::ranges::any_of(std::span(points).subspan(position + 1), [&](const Point& later) {
+    return later.verdict != Verdict::Unchanged &&
+           !is_regression(judge(before, *later.result, options).verdict);
+  });
+}
+
 std::optional<Regression> find_regression(const std::vector<Point>& points,
                                           const CompareOptions& options) {
   std::optional<Regression> worst;
@@ -52,7 +61,7 @@ std::optional<Regression> find_regression(const std::vector<Point>& points,
   }
   if (worst) return worst;
   for (size_t i = points.size() - std::min(points.size(), kRecentPoints); i < points.size(); ++i) {
-    if (!is_regression(points[i].verdict)) continue;
+    if (!is_regression(points[i].verdict) || was_undone(points, i, options)) continue;
     Comparison::Row row = judge(baseline_for(points, i), latest, options);
     if (row.verdict == points[i].verdict && (!worst || row.verdict < worst->row.verdict)) {
       worst = {points[i].run, std::move(row)};

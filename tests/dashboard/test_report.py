@@ -117,6 +117,14 @@ def test_open_regressions_come_first(show, runs):
     assert slower[4:7] == ["20 µs", "22 µs", "+10.0%"]
 
 
+def test_a_change_that_was_undone_is_not_blamed_for_a_later_one(show, tmp_path):
+    for day, (time, bits) in enumerate([(20, "aa"), (22, "bb"), (20, "aa"), (40, "cc")], 1):
+        benchmarks = entries("moe", 1, time) + entries("pad", 1, 5, output_hash=bits)
+        write_run(tmp_path / f"{day}.json", day, "H100", benchmarks)
+    rows = table(show(tmp_path), "regressions")
+    assert [(row[0], row[3][-2:]) for row in rows] == [("bits changed", "c4"), ("slower", "c4")]
+
+
 def test_a_row_shows_its_history_scaling_and_candidates(show, runs):
     page = show(runs)
     page.find_elements(By.CSS_SELECTOR, "#regressions tbody tr")[1].send_keys(Keys.ENTER)
