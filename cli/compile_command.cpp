@@ -5,6 +5,7 @@
 #include "selection.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "sweeping.h"
 
 namespace isobit::cli {
 namespace {
@@ -41,6 +42,7 @@ void write_binaries(const std::vector<Artifact>& artifacts, const std::string& p
 }
 
 ExitStatus run(const Arguments& arguments) {
+  check_output_path(arguments);
   const Emit emit = arguments.has("--emit") ? parse_emit(arguments.text("--emit")) : Emit::Ir;
   Kernel kernel = Kernel::load(arguments.text("KERNEL"));
   if (arguments.has("--schedule")) kernel = kernel.with_schedule(arguments.text("--schedule"));

@@ -181,6 +181,20 @@ TEST_F(Commands, BadInputGivesStatus2AndNamesTheCause) {
   }
 }
 
+TEST_F(Commands, AnOutputNeverReplacesTheInput) {
+  for (const std::string name : {"config.json", "cases.json", "k.kern"}) {
+    write_file(path(name), R"({"kernels": [{"kernel": "silu_and_mul", "set": {"F": "f16",
+        "D": 8, "T": 1}}]})");
+  }
+  for (const std::string line :
+       {"bench @cases.json -o @cases.json", "tune @cases.json -o @./cases.json",
+        "bundle --model @. -o @config.json", "compile @k.kern:k -o @k.kern"}) {
+    const ProcessResult result = run(line);
+    EXPECT_EQ(result.status, 2) << line;
+    EXPECT_THAT(result.output, HasSubstr("which this command reads")) << line;
+  }
+}
+
 TEST_F(Commands, AMissingDeviceOrTooLittleMemoryGivesStatus3) {
   EXPECT_EQ(run("check silu_and_mul --set F=f16 --set D=8 --set T=1 --device cuda:999").status, 3);
   const ProcessResult result = run("check " + kSilu + " --set T=100000000000,1");
