@@ -28,6 +28,7 @@ Workload model_workload(const Arguments& arguments) {
   std::FILE* out = arguments.has("--json") ? stderr : stdout;
   fmt::print(out, "{}\n", plan.summary);
   for (const std::string& note : plan.notes) fmt::print(out, "Note: {}\n", note);
+  std::fflush(out);  // In a log, the plan comes before any error about it.
   return plan.workload;
 }
 

@@ -51,6 +51,16 @@ constexpr std::array<std::pair<std::string_view, unsigned>, 13> kFamilies{{
     {"qwen3_next", kRenormalizes | kGatedSharedExpert},
 }};
 
+// The key, at any depth, under which an unknown family counts its experts. Empty if none.
+std::string expert_count_in(const json& object) {
+  if (!object.is_object()) return {};
+  for (const auto& [key, value] : object.items()) {
+    if (key.ends_with("num_experts") && value.is_number() && value > 1) return key;
+    if (std::string inner = expert_count_in(value); !inner.empty()) return inner;
+  }
+  return {};
+}
+
 // Looks in `text_config`, where multimodal models keep their decoder, and then at the top.
 class Fields {
  public:
@@ -119,6 +129,8 @@ class Fields {
     return static_cast<float>(number);
   }
 
+  std::string other_expert_count() const { return expert_count_in(top_); }
+
   [[noreturn]] void refuse(std::string_view key, const json& value, std::string_view wanted) const {
     fail(ErrorKind::Argument, "{}: {} is {}, not {}", path_, key, json_excerpt(value), wanted);
   }
@@ -135,8 +147,7 @@ unsigned traits_of(const Fields& fields, ModelConfig& model) {
   if (family != kFamilies.end()) return family->second;
   model.assumptions.push_back(
       fmt::format("the model type '{}' is unknown, so its keys were taken at their word: where "
-                  "they are silent, "
-                  "softmax routing, renormalised, and SwiGLU experts with no bias",
+                  "they are silent, softmax routing, renormalised, and SwiGLU experts with no bias",
                   model.type));
   return kRenormalizes | (fields.word({"scoring_func"}) == "sigmoid" ? kSigmoid : 0) |
          (fields.word({"topk_method"}) == "noaux_tc" ? kRouterBias : 0) |
@@ -179,6 +190,25 @@ void read_dtypes(const Fields& fields, const std::string& path, ModelConfig& mod
   }
 }
 
+[[noreturn]] void refuse_without_experts(const Fields& fields, const std::string& path,
+                                         const std::string& type) {
+  constexpr std::string_view kLack =
+      "it gives no num_local_experts, num_experts or n_routed_experts";
+  if (type.empty()) {
+    fail(ErrorKind::Argument, "{} has no model_type, so it isn't a model's config.json", path);
+  }
+  if (const std::string key = fields.other_expert_count(); !key.empty()) {
+    fail(ErrorKind::Argument,
+         "{} ({}) has {}, but {}; tune its layer by its sizes, as in `isobit tune moe --set E=8 "
+         "--set S=2 ...`",
+         path, type, key, kLack);
+  }
+  fail(ErrorKind::Argument,
+       "{} is a dense model ({}): {}. --model plans mixture-of-experts layers; tune other kernels "
+       "by name or in a workload",
+       path, type, kLack);
+}
+
 }  // namespace
 
 ModelConfig read_model_config(const std::string& path) {
@@ -186,16 +216,7 @@ ModelConfig read_model_config(const std::string& path) {
   const Fields fields(parse_json(read_text_file(file, kMaxFileBytes), file), file);
   ModelConfig model{.type = fields.word({"model_type"})};
   model.experts = fields.size({"num_local_experts", "num_experts", "n_routed_experts"}).value_or(0);
-  if (model.experts == 0 && model.type.empty()) {
-    fail(ErrorKind::Argument, "{} has no model_type, so it isn't a model's config.json", file);
-  }
-  if (model.experts == 0) {
-    fail(
-        ErrorKind::Argument,
-        "{} is a dense model ({}): it gives no num_local_experts, num_experts or n_routed_experts. "
-        "--model plans mixture-of-experts layers; tune other kernels by name or in a workload",
-        file, model.type);
-  }
+  if (model.experts == 0) refuse_without_experts(fields, file, model.type);
   const unsigned traits = traits_of(fields, model);
   model.top_k = fields.required_size({"num_experts_per_tok", "experts_per_token"});
   if (model.top_k > model.experts) {

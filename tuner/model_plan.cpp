@@ -24,8 +24,7 @@ int64_t tensor_shard(int64_t size, std::string_view what, int64_t ways) {
   if (size % ways != 0) {
     fail(ErrorKind::Argument,
          "{} is {}, which --tp {} doesn't divide; `isobit pad MODEL_DIR --tp {} -o OUT_DIR` pads "
-         "the "
-         "checkpoint so that it does",
+         "the checkpoint so that it does",
          what, size, ways, ways);
   }
   return size / ways;

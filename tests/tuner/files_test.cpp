@@ -227,6 +227,8 @@ TEST_F(Files, AConfigThatIsDenseUnknownOrAmbiguousIsCalledSo) {
               ElementsAre(HasSubstr("no dtype"), HasSubstr("mxfp4")));
   for (const auto& [keys, cause] : std::vector<std::pair<std::string, std::string>>{
            {R"("model_type": "llama")", "a dense model (llama)"},
+           {R"("model_type": "dbrx", "ffn_config": {"moe_num_experts": 16})",
+            "(dbrx) has moe_num_experts, but"},
            {R"("name": "x")", "no model_type"},
            {R"("num_experts": 4)", "gives no num_experts_per_tok"},
            {R"("num_experts": 4, "num_experts_per_tok": 5)", "at most 4"},
