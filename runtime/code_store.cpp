@@ -59,8 +59,7 @@ const cache::Binary* find_in_bundle(const codegen::Unit& unit) {
 [[noreturn]] void refuse_to_compile(const codegen::Unit& unit, const Target& target) {
   fail(ErrorKind::Environment,
        "{} for {} is in neither the bundle nor the cache, and ISOBIT_NO_COMPILE forbids compiling "
-       "it; add these sizes and types to `isobit bundle`, and pass compact tensors aligned to 16 "
-       "bytes",
+       "it; log the engine's calls with ISOBIT_CALL_LOG, and give that log to `isobit bundle`",
        unit.symbol, target.name);
 }
 
