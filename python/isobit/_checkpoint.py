@@ -18,6 +18,9 @@ _CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
 _DTYPES = {"U8": "uint8", "F8_E4M3": "float8_e4m3fn"}
+_KV_HEADS = "num_key_value_heads"
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_UNPADDED = ("intermediate_size", "shared_expert_intermediate_size", _KV_HEADS, "vocab_size")
 _MOST_GPUS = 1024
 # Each GPU's rows of 16-bit weights then start on 16 bytes.
 _ALIGNED_WIDTH = 8
@@ -65,10 +68,24 @@ def _scale_block(entries: Mapping[str, Entry]) -> int:
     return 1
 
 
+def _is_indivisible(config: Mapping[str, Any], key: str, gpus: int) -> bool:
+    size = config.get(key)
+    if not isinstance(size, int) or size % gpus == 0:
+        return False
+    # Engines give several GPUs a copy of one KV head.
+    return key != _KV_HEADS or gpus % size != 0
+
+
 def _padded_config(config: dict[str, Any], gpus: int, scale_block: int) -> dict[str, Any]:
     sizes = {key: config[key] for key in (HEADS, LINEAR_HEADS, INTERMEDIATE) if config.get(key)}
     if not sizes:
         raise ValueError(f"{_CONFIG} has none of {HEADS}, {LINEAR_HEADS} and {INTERMEDIATE}")
+    is_experts_width = INTERMEDIATE not in sizes and any(map(config.get, _EXPERT_COUNTS))
+    if is_experts_width and _is_indivisible(config, "intermediate_size", gpus):
+        raise ValueError(
+            f"the experts' width, intermediate_size, doesn't divide by {gpus}, "
+            f"and only a model with a {INTERMEDIATE} can be padded"
+        )
     padded = dict(sizes)
     for key, size in sizes.items():
         if not isinstance(size, int) or size < 0:
@@ -83,8 +100,8 @@ def _padded_config(config: dict[str, Any], gpus: int, scale_block: int) -> dict[
                 f"{sizes[HEADS]} attention heads don't divide by {gpus}, "
                 "and only MLA and linear-attention heads can be padded"
             )
-        if config.get("num_key_value_heads") == sizes[HEADS]:
-            padded["num_key_value_heads"] = padded[HEADS]
+        if config.get(_KV_HEADS) == sizes[HEADS]:
+            padded[_KV_HEADS] = padded[HEADS]
     return config | padded | {ORIGINALS: sizes}
 
 
@@ -161,8 +178,8 @@ def pad_checkpoint(source: Path, target: Path, gpus: int) -> None:
 
     for key, size in config[ORIGINALS].items():
         print(f"{key}: {size} -> {config[key]}")
-    for key in ("intermediate_size", "vocab_size"):
-        if isinstance(config.get(key), int) and config[key] % gpus:
+    for key in _UNPADDED:
+        if _is_indivisible(config, key, gpus):
             print(f"note: {key} {config[key]} doesn't divide by {gpus}, and is not padded")
     with _new_folder(target) as folder:
         for number, shard in enumerate(shards, 1):

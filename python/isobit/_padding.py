@@ -23,6 +23,7 @@ class _Extent(NamedTuple):
     factors: tuple[str, ...] = ()
 
 
+_MLA_QUERY = _Extent(HEADS, ("qk_nope_head_dim", "qk_rope_head_dim"))
 _LINEAR = _Extent(LINEAR_HEADS, ("linear_head_dim",))
 _EXPERT = _Extent(INTERMEDIATE)
 _SHARED = _Extent(INTERMEDIATE, ("n_shared_experts",))
@@ -30,12 +31,11 @@ _WEIGHT = r"\.(weight|weight_scale_inv)"
 _MLP_WEIGHT = r"\.(weight|weight_scale_inv|weight_scale)"
 
 # A name under model.layers.N, the padded axis, and what that axis may be.
-_RULES: tuple[tuple[str, int, tuple[_Extent, ...]], ...] = (
-    (
-        r"self_attn\.q_b_proj" + _WEIGHT,
-        0,
-        (_Extent(HEADS, ("qk_nope_head_dim", "qk_rope_head_dim")),),
-    ),
+_Rule = tuple[str, int, tuple[_Extent, ...]]
+# For a config whose q_lora_rank is null: its MLA layers have a q_proj in place of q_b_proj.
+_FULL_RANK_QUERY: _Rule = (r"self_attn\.q_proj" + _WEIGHT, 0, (_MLA_QUERY, _LINEAR))
+_RULES: tuple[_Rule, ...] = (
+    (r"self_attn\.q_b_proj" + _WEIGHT, 0, (_MLA_QUERY,)),
     (r"self_attn\.kv_b_proj" + _WEIGHT, 0, (_Extent(HEADS, ("qk_nope_head_dim", "v_head_dim")),)),
     (r"self_attn\.o_proj" + _WEIGHT, 1, (_Extent(HEADS, ("v_head_dim",)), _LINEAR)),
     (rf"self_attn\.([qkv]_(proj|conv1d){_WEIGHT}|dt_bias)", 0, (_LINEAR,)),
@@ -56,12 +56,13 @@ class Growth(NamedTuple):
         return [*shape[: self.axis], self.size, *shape[self.axis + 1 :]]
 
 
-def _get(config: Any, key: str) -> Any:
-    return config.get(key) if isinstance(config, Mapping) else getattr(config, key, None)
+def _get(config: Any, key: str, absent: object = None) -> Any:
+    return config.get(key, absent) if isinstance(config, Mapping) else getattr(config, key, absent)
 
 
-def _rule(name: str) -> tuple[int, Sequence[_Extent]] | None:
-    for pattern, axis, extents in _RULES:
+def _rule(name: str, config: Any) -> tuple[int, Sequence[_Extent]] | None:
+    has_full_rank_query = _get(config, "q_lora_rank", absent=True) is None
+    for pattern, axis, extents in (_FULL_RANK_QUERY, *_RULES) if has_full_rank_query else _RULES:
         if re.fullmatch(r"model\.layers\.\d+\." + pattern, name):
             return axis, extents
     return None
@@ -84,14 +85,14 @@ class Padding:
     def __init__(self, config: Any) -> None:
         self._config = config
         self._originals = _get(config, ORIGINALS) or {}
-        # Each o_proj's kind, as its weight showed it. Block scales may be too coarse to tell.
+        # Each projection's kind, as its weight showed it. Block scales may be too coarse to tell.
         self._keys: dict[str, str] = {}
         if not isinstance(self._originals, Mapping):
             raise ValueError(f"config: {ORIGINALS} must map the padded sizes to their originals")
 
     def growth(self, name: str, shape: Sequence[int], dtype: str) -> Growth | None:
         """None if the tensor stays as it is. `dtype` is as PyTorch and NumPy name it."""
-        rule = _rule(name) if self._originals else None
+        rule = _rule(name, self._config) if self._originals else None
         if rule is None:
             return None
         axis, extents = rule
@@ -112,7 +113,7 @@ class Padding:
             fitting = [growth for growth in fitting if growth.key == self._keys.get(module)]
             if not fitting:
                 raise ValueError(f"{name}: its width {size} fits both an MLA and a linear layer")
-        if name.endswith("o_proj.weight"):
+        if name.endswith(".weight") and len(extents) > 1:
             self._keys[module] = fitting[0].key
         return fitting[0] if fitting[0].size != size else None
 
@@ -138,6 +139,8 @@ def pad_weights(
 
     `config` is an object or a mapping. A tensor that doesn't grow comes back as the same object.
     """
+    if isinstance(named_tensors, Mapping):
+        raise ValueError("pad_weights: named_tensors must be (name, tensor) pairs; add .items()")
     padding = Padding(config)
     for name, tensor in named_tensors:
         dtype = str(getattr(tensor, "dtype", "")).removeprefix("torch.")

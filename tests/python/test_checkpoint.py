@@ -125,6 +125,18 @@ def test_a_tensor_that_does_not_fit_is_named(name, shape, changes, message):
         list(isobit.pad_weights([(f"model.layers.3.{name}", torch.ones(shape))], PADDED | changes))
 
 
+@pytest.mark.parametrize(("rows", "padded_rows"), [(128, 192), (32, 48)])
+def test_with_no_low_rank_query_q_proj_may_be_of_either_kind(rows, padded_rows):
+    pairs = [("model.layers.0.self_attn.q_proj.weight", torch.ones(rows, 8))]
+    ((_, padded),) = isobit.pad_weights(pairs, PADDED | {"q_lora_rank": None})
+    assert padded.shape == (padded_rows, 8)
+
+
+def test_a_mapping_is_not_taken_for_pairs():
+    with pytest.raises(ValueError, match=r"named_tensors.*\.items\(\)"):
+        list(isobit.pad_weights({"wq": torch.ones(1)}, PADDED))
+
+
 def test_a_padded_expert_gives_the_same_bits():
     x, w1, w2, *routing = moe_inputs(inner=40)
     config = {"moe_intermediate_size": 72, "tp_pad_orig": {"moe_intermediate_size": 40}}
@@ -185,6 +197,14 @@ def test_the_command_writes_a_padded_checkpoint(model, weights, tmp_path, encodi
         assert file.metadata() == {"format": "pt"}
 
 
+@pytest.mark.parametrize(("kv_heads", "is_noted"), [(1, False), (2, True), (6, False)])
+def test_the_command_says_what_it_leaves_indivisible(tmp_path, kv_heads, is_noted):
+    config = {"num_attention_heads": 6, "num_key_value_heads": kv_heads, "vocab_size": 8}
+    done = pad(save(tmp_path / "model", {"a": torch.ones(1)}, config), tmp_path / "out")
+    assert "note: vocab_size 8" in done.stdout
+    assert ("note: num_key_value_heads" in done.stdout) == is_noted
+
+
 def test_a_failed_write_leaves_nothing(model, tmp_path):
     done = pad(
         model,
@@ -223,6 +243,9 @@ DAMAGE = {
     "config.json is not JSON": lambda model, _: (model / "config.json").write_text("{"),
     "must be a size": lambda model, w: save(model, w, MODEL | {"linear_num_heads": "2"}),
     "only MLA": lambda model, w: save(model, w, {"num_attention_heads": 4}),
+    "the experts' width": lambda model, w: save(
+        model, w, {"num_attention_heads": 6, "num_local_experts": 8, "intermediate_size": 64}
+    ),
     "is not a file": lambda model, _: (model / SHARDS[1]).unlink(),
     "cut short": lambda model, _: os.truncate(model / SHARDS[0], 9000),
     "not a safetensors file": lambda model, _: (model / SHARDS[0]).write_text("version https"),
