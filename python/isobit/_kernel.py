@@ -40,6 +40,10 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<isobit {self._kernel.declaration}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Engines deep-copy their modules, and pickle them for worker processes.
+        return kernel, (self.source, self.name)
+
     def __call__(self, *inputs: Tensor, out: Any = None, **bindings: Any) -> Any:
         tensors = self._tensors(inputs, out)
         return _result(dispatch(self._plan, self._bindings(bindings), *tensors), out)
@@ -50,6 +54,8 @@ class Kernel:
         `dot` rounds as on `target`, such as "sm_90a"; by default, as on the tensors' device.
         """
         call, kernel, arguments = self._bind(self._bindings(bindings), self._tensors(inputs, out))
+        if not isinstance(target, str):
+            call.fail(f"target must be a name such as 'sm_90a', not {target!r}")
         return _result(call.reference(kernel, arguments, target), out)
 
     def tune(self, *inputs: Tensor, out: Any = None, **bindings: Any) -> TuningResult:
@@ -115,6 +121,8 @@ def kernel(source: str, name: str | None = None) -> Kernel:
     """The kernel in this text. `name` picks one of several."""
     if not isinstance(source, str):
         raise ValueError(f"source must be kernel text in a str, not {type(source).__name__}")
+    if not isinstance(name, str | None):
+        raise ValueError(f"name must be a kernel's name in a str, not {type(name).__name__}")
     return Kernel(_core.Kernel.from_source(source, name or ""))
 
 

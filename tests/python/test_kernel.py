@@ -1,5 +1,7 @@
 """Kernels that the caller writes, and the frameworks whose tensors they take."""
 
+import copy
+import pickle
 import weakref
 
 import numpy as np
@@ -40,6 +42,20 @@ def test_a_call_allocates_its_outputs_and_matches_the_reference():
     out = torch.zeros_like(y), torch.zeros_like(total)
     assert scaled(x, scale, out=out) is out
     assert_same_bits(out[0], y)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_kernel_can_be_copied_and_pickled(clone):
+    x = tensor([1.0, -3.0])
+    clone(isobit.kernel(SOURCE, "double"))(x)
+    assert x.tolist() == [2.0, -6.0]
+
+
+def test_a_name_or_a_target_that_is_not_text_is_named():
+    with pytest.raises(ValueError, match="name must be"):
+        isobit.kernel(SOURCE, 1)
+    with pytest.raises(ValueError, match="target must be"):
+        isobit.kernel(SOURCE, "double").reference(tensor([1.0]), target=90)
 
 
 def test_an_inout_is_updated_by_a_call_and_by_the_reference():
