@@ -15,8 +15,9 @@ struct Stage {
     Map,
     // One store that is no scatter, with one or two Dots in its value and no other reduction. Both
     // operands of each are Loads of 16-bit floats. Two Dots have the same extent, and an operand
-    // that is the same but for their own variables; their other operands load one tensor.
-    // Each Dot depends on all the store's variables.
+    // that is the same but for their own variables; their other operands are columns of one matrix.
+    // Each Dot depends on all the store's variables. Only a temporary's store has a condition, so
+    // the elements that it excludes may be written too.
     Dot,
   } kind = Map;
   std::vector<language::Store> stores;

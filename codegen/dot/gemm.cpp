@@ -162,10 +162,15 @@ void Gemm::find_groups() {
     const int64_t size = program.constant(tensor.shape[axis]).value_or(kMaxGroups + 1);
     if (size > kMaxGroups || size * groups > kMaxGroups) {
       fail_at(*program.source, program[dots[0]].span,
-              fmt::format("on a matrix unit, the rows of a dot may choose among {} slices of '{}' "
-                          "at most, and their number can't be dyn",
-                          kMaxGroups, tensor.name),
-              "give that axis a smaller, static size, or write this dot as a sum of products");
+              fmt::format("on a matrix unit, the rows of a dot may choose among {} matrices at "
+                          "most, and their number can't be dyn",
+                          kMaxGroups),
+              tensor.role == Role::Temporary
+                  ? "keep the row's indices out of one operand and out of the dot's `where`, or "
+                    "write this dot as a sum of products"
+                  : fmt::format("give axis {} of '{}' a smaller, static size, or write this dot "
+                                "as a sum of products",
+                                axis, tensor.name));
     }
     groups *= static_cast<int>(size);
   }

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <array>
 #include <optional>
+#include <set>
 #include <unordered_map>
 
 #include "codegen/plan/graph.h"
@@ -45,12 +47,43 @@ bool steps_evenly(const Program& program, NodeId index, VarId variable) {
   });
 }
 
-// Whether a matrix unit can read the operand where it lies.
-bool is_strided_load(const Program& program, NodeId operand, VarId variable) {
-  if (program[operand].op != Op::Load) return false;
+// The one index that `variable` moves, if a matrix unit can read the operand where it lies.
+std::optional<NodeId> strided_index(const Program& program, NodeId operand, VarId variable) {
+  if (program[operand].op != Op::Load) return std::nullopt;
   std::vector<NodeId> moving = program[operand].operands;
   std::erase_if(moving, [&](NodeId index) { return !program.depends_on(index, variable); });
-  return moving.size() == 1 && steps_evenly(program, moving[0], variable);
+  if (moving.size() != 1 || !steps_evenly(program, moving[0], variable)) return std::nullopt;
+  return moving[0];
+}
+
+// An operand that must be copied before a matrix unit can multiply it.
+std::optional<NodeId> unreadable_operand(const Program& program, NodeId dot) {
+  const VarId k = variable_of(program, dot);
+  bool both_slide = true;
+  for (const NodeId operand : program[dot].operands) {
+    const std::optional<NodeId> index = strided_index(program, operand, k);
+    if (!index) return operand;
+    both_slide &= program.free_variables(*index).size() > 1;
+  }
+  // The rows of a tile share their weights, so the terms of one operand must start at one place.
+  if (!both_slide) return std::nullopt;
+  return std::ranges::min(program[dot].operands, {}, [&](NodeId operand) {
+    return volume(program, program.free_variables(operand));
+  });
+}
+
+// Whether two loads of weights differ only in the columns that they take of one matrix.
+bool are_columns_of_one_matrix(const Program& program, NodeId first, NodeId second, NodeId input) {
+  if (program[first].value != program[second].value) return false;
+  std::set<VarId> columns;
+  for (size_t axis = 0; axis < program[first].operands.size(); ++axis) {
+    const std::array indices{program[first].operands[axis], program[second].operands[axis]};
+    if (indices[0] == indices[1]) continue;
+    for (const NodeId index : indices) {
+      columns.insert(program.free_variables(index).begin(), program.free_variables(index).end());
+    }
+  }
+  return columns.empty() || (columns.size() == 1 && !program.depends_on(input, *columns.begin()));
 }
 
 // Whether one pass over a shared operand serves both Dots. See Stage::Dot.
@@ -58,12 +91,13 @@ bool can_pair(Program& program, NodeId first, NodeId second) {
   const std::vector<VarId> from{variable_of(program, first)};
   const std::vector<VarId> to{variable_of(program, second)};
   if (!same_extents(program, from, to)) return false;
-  const std::vector<NodeId> left = program[first].operands;
+  std::vector<NodeId> left = program[first].operands;
+  for (NodeId& operand : left) operand = rename(program, operand, from, to);
   const std::vector<NodeId> right = program[second].operands;
   for (const int i : {0, 1}) {
-    const NodeId shared = rename(program, left[i], from, to);
     for (const int j : {0, 1}) {
-      if (shared == right[j] && program[left[1 - i]].value == program[right[1 - j]].value) {
+      if (left[i] == right[j] &&
+          are_columns_of_one_matrix(program, left[1 - i], right[1 - j], right[j])) {
         return true;
       }
     }
@@ -84,9 +118,8 @@ class CutFinder {
   std::optional<Cut> find() {
     for (const NodeId dot : dots_) {
       if (is_misplaced(dot)) return cut_at(narrowed(dot));
-      for (const NodeId operand : program_[dot].operands) {
-        const VarId k = variable_of(program_, dot);
-        if (!is_strided_load(program_, operand, k)) return cut_at(operand, k);
+      if (const auto operand = unreadable_operand(program_, dot)) {
+        return cut_at(*operand, variable_of(program_, dot));
       }
     }
     if (const auto dot = unpaired_dot()) return cut_at(narrowed(*dot));
@@ -103,9 +136,10 @@ class CutFinder {
     return std::ranges::binary_search(nodes_of(program_, root), id);
   }
 
+  // A matrix unit writes whole rows, so it can't keep the elements that a `where` excludes.
   bool is_misplaced(NodeId dot) const {
     return sites_.at(dot).in_reduction || is_scatter(program_, store_) ||
-           contains(store_.condition, dot) ||
+           program_.constant(store_.condition) != 1 ||
            program_.free_variables(dot).size() < store_.variables.size();
   }
 

@@ -159,6 +159,40 @@ TEST(EmulatedDot, SpecialFloats) {
   check("gfx90a", call, "mfma");
 }
 
+// Products that are written otherwise than as a[m, k] by b[n, k].
+void check_form(std::string_view target, std::string_view result, std::string_view body) {
+  SCOPED_TRACE(body);
+  const std::string text = fmt::format(
+      R"(kernel form<F>(a: F[dyn M, 48], b: F[N, 48], w: F[3, 48, N], square: F[48, 48],
+                        id: index[M, 2], inout y: {}) {{ {} }})",
+      result, body);
+  Call call{text, "M=19 N=24 F=bf16"};
+  call.options.index_limit = 3;
+  check(target, call, [](auto offered) { return offered.front(); });
+}
+
+TEST(EmulatedDot, KeepsTheElementsThatAWhereExcludes) {
+  check_form("sm_90a", "f32[M, N]", R"(
+    y[m, n] = y[m, n] + dot(k: a[m, k], b[n, k]) where n <= m and id[m, 0] > 0)");
+}
+
+TEST(EmulatedDot, OfOneInputByTwoMatricesOfOneTensor) {
+  check_form("sm_80", "f32[M, N]", R"(
+    y[m, n] = dot(k: a[m, k], w[id[m, 0], k, n]) + dot(k: a[m, k], w[id[m, 1], k, n]))");
+  check_form("gfx942", "f32[M, 48]", R"(
+    y[m, n] = dot(k: a[m, k], square[n, k]) - dot(k: a[m, k], square[k, n]))");
+}
+
+TEST(EmulatedDot, InBlocksOfTerms) {
+  check_form("sm_90a", "f32[M, N]", R"(
+    y[m, n] = fold(j < 3: b[n, j] * dot(k < 16: a[m, 16*j + k], b[n, 16*j + k])))");
+}
+
+TEST(EmulatedDot, BatchedWithATransposedIntegerResult) {
+  check_form("sm_80", "i8[3, N, M]", R"(
+    y[i, n, m] = i8(20 * dot(k: a[m, k], w[i, k, n])))");
+}
+
 // --gtest_random_seed=N draws other cases.
 TEST(EmulatedDot, RandomCallsUnderOfferedSchedules) {
   std::mt19937 random(GTEST_FLAG_GET(random_seed));
