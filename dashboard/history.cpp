@@ -63,7 +63,8 @@ std::optional<Regression> find_regression(const std::vector<Point>& points,
   for (size_t i = points.size() - std::min(points.size(), kRecentPoints); i < points.size(); ++i) {
     if (!is_regression(points[i].verdict) || was_undone(points, i, options)) continue;
     Comparison::Row row = judge(baseline_for(points, i), latest, options);
-    if (row.verdict == points[i].verdict && (!worst || row.verdict < worst->row.verdict)) {
+    // Slowdowns add up, so the first is named. Today's bits came with their last change.
+    if (row.verdict == points[i].verdict && (!worst || row.verdict == Verdict::BitsChanged)) {
       worst = {points[i].run, std::move(row)};
     }
   }
