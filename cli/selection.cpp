@@ -1,6 +1,7 @@
 #include "selection.h"
 
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -89,6 +90,10 @@ std::vector<DeviceId> chosen_devices(const Arguments& arguments, bool all_alike)
 Workload named_workload(const Arguments& arguments, DeviceKind device) {
   const std::string subject = arguments.text("KERNEL");
   if (names_workload(subject)) {
+    if (access((subject + "/config.json").c_str(), F_OK) == 0) {
+      fail(ErrorKind::Argument, "{0} is a model's folder, not a workload; use --model {0}",
+           subject);
+    }
     if (arguments.has("--set") || arguments.has("--routing")) {
       fail(ErrorKind::Argument,
            "{} is a workload, which takes neither --set nor --routing; "

@@ -153,6 +153,7 @@ TEST_F(Commands, CacheVerifyFindsADamagedBinaryAndPruneRemovesIt) {
 TEST_F(Commands, BadInputGivesStatus2AndNamesTheCause) {
   write_file(path("bad.kern"), "kernel k(x: f32[N]) -> (y: f32[N]) {\n  y[n] = z[n]\n}\n");
   write_file(path("bad.json"), R"({"kernels": [{"kernel": "pad", "set": {"Q": 1}}]})");
+  write_file(path("config.json"), "{}");
   const std::string sized = kSilu + " --set T=1";
   for (const auto& [line, cause] : std::vector<std::pair<std::string, std::string>>{
            {"check @bad.kern --set N=4", "bad.kern:2"},
@@ -169,6 +170,7 @@ TEST_F(Commands, BadInputGivesStatus2AndNamesTheCause) {
            {"tune " + sized + " --shard 0/2", "I from 1 to N"},
            {"tune " + sized + " --budget soon", "--budget is 'soon'"},
            {"tune " + sized + " --tp 2", "need --model"},
+           {"tune @.", "use --model"},
            {"tune", "one of a kernel"},
            {"bench " + sized + " --out @absent/run.json", "can't be written"},
            {"compile silu_and_mul --set F=f16 --set D=8 --target sm_12", "'sm_12' is not a target"},
