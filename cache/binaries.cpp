@@ -45,7 +45,7 @@ Lookup look_up(const std::string& path) {
 void keep_within_limit(const std::string& folder, int64_t added) {
   static std::atomic<int64_t> unchecked_bytes = INT64_MAX / 2;
   const int64_t limit = size_limit();
-  if ((unchecked_bytes += added) < limit / 16) return;
+  if (unchecked_bytes.fetch_add(added) + added < limit / 16) return;
   unchecked_bytes = 0;
   evict(folder, limit);
 }

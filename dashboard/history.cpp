@@ -56,8 +56,8 @@ std::optional<Regression> find_regression(const std::vector<Point>& points,
   std::optional<Regression> worst;
   const Result& latest = *points.back().result;
   // A failure is dated from the start of its streak, however long that is.
-  for (size_t i = points.size(); i-- > 0 && points[i].verdict == Verdict::Failed;) {
-    worst = {points[i].run, judge(baseline_for(points, i), latest, options)};
+  for (size_t i = points.size(); i > 0 && points[i - 1].verdict == Verdict::Failed; --i) {
+    worst = {points[i - 1].run, judge(baseline_for(points, i - 1), latest, options)};
   }
   if (worst) return worst;
   for (size_t i = points.size() - std::min(points.size(), kRecentPoints); i < points.size(); ++i) {

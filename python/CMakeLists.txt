@@ -16,8 +16,8 @@ endforeach()
 file(CREATE_LINK "${PROJECT_BINARY_DIR}/isobit" "${package}/bin/isobit" SYMBOLIC)
 
 file(GLOB sources CONFIGURE_DEPENDS extension/*.cpp)
-nanobind_add_module(isobit_python BACKEND_MODULE nanobind_backend NB_DOMAIN isobit
-                    NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(isobit_python BACKEND_MODULE nanobind_backend BACKEND_PYPI nanobind_backend
+                    NB_DOMAIN isobit NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(isobit_python PRIVATE isobit)
 set_target_properties(isobit_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY "${package}"

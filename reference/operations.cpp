@@ -4,7 +4,6 @@
 #include <cmath>
 #include <functional>
 #include <limits>
-#include <numeric>
 #include <vector>
 
 #include "language/fold.h"
@@ -152,7 +151,9 @@ ISOBIT_VECTORIZED void sum_groups(const float* terms, size_t groups, float* sums
 
 Word reduce_integers(Op op, std::span<const Word> terms) {
   if (op == Op::MaxOf) return terms.empty() ? kLeastInt : std::ranges::max(terms);
-  return static_cast<Word>(std::accumulate(terms.begin(), terms.end(), uint64_t{0}));
+  uint64_t total = 0;
+  for (const Word term : terms) total += static_cast<uint64_t>(term);
+  return static_cast<Word>(total);
 }
 
 }  // namespace

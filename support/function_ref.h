@@ -15,7 +15,7 @@ class FunctionRef<Result(Args...)> {
   template <typename Callable>
     requires std::is_invocable_r_v<Result, const Callable&, Args...>
   FunctionRef(const Callable& callable)
-      : callable_(&callable), invoke_([](const void* erased, Args... args) -> Result {
+      : callable_(&callable), invoke_([](const void* erased, Args&&... args) -> Result {
           return (*static_cast<const Callable*>(erased))(std::forward<Args>(args)...);
         }) {}
 
@@ -23,7 +23,7 @@ class FunctionRef<Result(Args...)> {
 
  private:
   const void* callable_;
-  Result (*invoke_)(const void*, Args...);
+  Result (*invoke_)(const void*, Args&&...);
 };
 
 }  // namespace isobit

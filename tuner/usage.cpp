@@ -53,6 +53,7 @@ class Analysis {
  private:
   std::vector<NodeId> live_nodes() const {
     std::vector<NodeId> roots;
+    roots.reserve(program_.lets.size());
     for (const language::Let& let : program_.lets) roots.push_back(let.body);
     for (const language::Store& store : program_.stores) {
       std::ranges::copy(roots_of(store), std::back_inserter(roots));

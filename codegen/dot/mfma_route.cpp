@@ -81,17 +81,18 @@ double estimate(const Gemm& gemm, const Traffic& traffic, const Knobs& knobs) {
       across * traffic.over_groups([&](double rows) { return std::ceil(rows / knobs.rows); });
   const double tile_rows = traffic.rows * across / tiles;
   const double per_processor = std::ceil(tiles / traffic.processors);
+  const int64_t by_memory = gemm.problem.target.shared_bytes / budget.shared_bytes;
   const double resident = std::min(
-      {1.0 * (gemm.problem.target.shared_bytes / budget.shared_bytes),
-       1.0 * std::max(4 * (kRegisters / budget.registers) / knobs.waves, 1), per_processor});
+      {1.0 * by_memory, 1.0 * std::max(4 * (kRegisters / budget.registers) / knobs.waves, 1),
+       per_processor});
 
   // Each term is the time of the busiest processor.
   const double elements = per_processor * steps * knobs.depth;
   const double busy_simds = std::min(resident * knobs.waves, 4.0) / 4;
   const double matrix = elements * budget.lines * knobs.rows / (products * busy_simds);
   const double cache = elements * (budget.lines + tile_rows) * 2 / kCacheBytes;
-  const double lds_lines = 2 * (budget.lines + knobs.rows) + budget.lines * knobs.row_waves +
-                           knobs.rows * knobs.waves / knobs.row_waves;
+  const int64_t lds_lines = 2 * (budget.lines + knobs.rows) + budget.lines * knobs.row_waves +
+                            knobs.rows * knobs.waves / knobs.row_waves;
   const double lds = elements * lds_lines * 2 / kLdsBytes;
   const double step_time = kMemoryLatency + (knobs.buffers == 1 ? 0.1 : 0);
   const double latency = per_processor / resident * (2.0 + steps * step_time);

@@ -125,7 +125,7 @@ std::string ArgumentList::stride(language::TensorId tensor, int axis) {
   return add({{Argument::Stride, tensor, axis}, "i64", fmt::format("stride{}_{}", tensor, axis)});
 }
 
-std::string ArgumentList::add(Field field) {
+std::string ArgumentList::add(const Field& field) {
   if (std::ranges::count(fields_, field.argument, &Field::argument) == 0) fields_.push_back(field);
   return field.name;
 }

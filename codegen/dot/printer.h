@@ -33,7 +33,7 @@ class ArgumentList {
   const std::vector<Field>& fields() const { return fields_; }
 
  private:
-  std::string add(Field field);
+  std::string add(const Field& field);
 
   const Problem& problem_;
   std::vector<Field> fields_;

@@ -20,8 +20,8 @@ enum class DeviceType : int32_t {
 };
 
 struct Device {
-  DeviceType type;
-  int32_t id;
+  DeviceType type = DeviceType::Cpu;
+  int32_t id = 0;
 };
 
 struct DataType {

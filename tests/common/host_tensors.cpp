@@ -20,6 +20,7 @@ HostTensors::HostTensors(language::Program program, std::vector<int64_t> dyn, un
   std::mt19937 random(seed);
   for (const language::Tensor& tensor : program_.tensors) {
     std::vector<int64_t> shape;
+    shape.reserve(tensor.shape.size());
     for (const language::NodeId size : tensor.shape) shape.push_back(program_.evaluate(size, dyn_));
     TensorView& view = views_.emplace_back(TensorView::compact(nullptr, tensor.dtype, shape));
     view.data = memory_.emplace_back(view.elements() * size_of(view.dtype), std::byte{0xff}).data();
