@@ -1,6 +1,7 @@
 #include "codegen/dot/gemm.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "support/error.h"
 
@@ -100,19 +101,33 @@ Gemm::Gemm(const Problem& problem, int stage)
   for (const NodeId id : language::reachable(program, {&store.value, 1})) {
     if (program[id].op == Op::Dot) dots.push_back(id);
   }
-  if (std::none_of(store.variables.rbegin(), store.variables.rend(),
-                   [&](VarId candidate) { return try_column(candidate); })) {
-    fail_at(*program.source, program[dots[0]].span,
-            "on a matrix unit, a dot needs an index that only one operand uses, alone on its axis",
-            "give it the form dot(k: a[m, k], b[n, k]), or write it as a sum of products");
-  }
+  choose_column();
   columns = *program.variables[column].extent;
   depth = *program.variables[input.k].extent;
   dtype = program.tensors[input.tensor].dtype;
-  find_groups();
   list_conjuncts(program, store.condition, row_conditions);
   std::erase_if(row_conditions, [&](NodeId part) { return program.depends_on(part, column); });
   if (column == store.variables.back()) combine = find_combine(problem.plan, stage);
+}
+
+// The last variable that will do, since neighbouring columns are then neighbours in the output.
+void Gemm::choose_column() {
+  std::string cause = "a dot needs an index that only one operand uses, alone on its axis";
+  std::string remedy = "give it the form dot(k: a[m, k], b[n, k])";
+  for (const VarId candidate : store.variables | std::views::reverse) {
+    if (!try_column(candidate)) continue;
+    const std::optional<int> axis = count_groups();
+    if (!axis) return;
+    const language::Tensor& tensor = program.tensors[weights[0].tensor];
+    cause = fmt::format(
+        "the rows of a dot may choose among {} matrices at most, and their number can't be dyn",
+        kMaxGroups);
+    remedy = tensor.role == Role::Temporary
+                 ? "keep the row's indices out of one operand and out of the dot's `where`"
+                 : fmt::format("give axis {} of '{}' a smaller, static size", *axis, tensor.name);
+  }
+  fail_at(*program.source, program[dots[0]].span, "on a matrix unit, " + cause,
+          remedy + ", or write it as a sum of products");
 }
 
 bool Gemm::try_column(VarId candidate) {
@@ -156,24 +171,14 @@ bool Gemm::try_column(VarId candidate) {
   return true;
 }
 
-void Gemm::find_groups() {
-  const language::Tensor& tensor = program.tensors[weights[0].tensor];
+std::optional<int> Gemm::count_groups() {
+  groups = 1;
   for (const int axis : group_axes) {
-    const int64_t size = program.constant(tensor.shape[axis]).value_or(kMaxGroups + 1);
-    if (size > kMaxGroups || size * groups > kMaxGroups) {
-      fail_at(*program.source, program[dots[0]].span,
-              fmt::format("on a matrix unit, the rows of a dot may choose among {} matrices at "
-                          "most, and their number can't be dyn",
-                          kMaxGroups),
-              tensor.role == Role::Temporary
-                  ? "keep the row's indices out of one operand and out of the dot's `where`, or "
-                    "write this dot as a sum of products"
-                  : fmt::format("give axis {} of '{}' a smaller, static size, or write this dot "
-                                "as a sum of products",
-                                axis, tensor.name));
-    }
-    groups *= static_cast<int>(size);
+    const auto size = program.constant(program.tensors[weights[0].tensor].shape[axis]);
+    if (!size || *size > kMaxGroups || *size * groups > kMaxGroups) return axis;
+    groups *= static_cast<int>(*size);
   }
+  return std::nullopt;
 }
 
 bool Gemm::output_is_aligned() const {

@@ -73,8 +73,10 @@ struct Gemm {
   NodeId rows(language::Program& copy) const;
 
  private:
+  void choose_column();
   bool try_column(VarId candidate);
-  void find_groups();
+  // Sets `groups`, or else gives the axis that makes them too many.
+  std::optional<int> count_groups();
 };
 
 // `index` as a progression of `variable` with a constant start, if it is one.

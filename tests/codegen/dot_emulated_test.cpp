@@ -1,16 +1,20 @@
 // Runs the dot templates on the emulated GPU, and compares every bit with the reference.
 #include <fmt/core.h>
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <array>
 #include <random>
 
+#include "isobit/error.h"
 #include "support/function_ref.h"
 #include "tests/common/trial.h"
 #include "tests/emulator/emulated_device.h"
 
 namespace isobit::testing {
 namespace {
+
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
 
 // Gathered rows, a bias for each group and column, a scale for each row, and f32 results.
 constexpr std::string_view kAdapter = R"(
@@ -186,6 +190,22 @@ TEST(EmulatedDot, OfOneInputByTwoMatricesOfOneTensor) {
 TEST(EmulatedDot, InBlocksOfTerms) {
   check_form("sm_90a", "f32[M, N]", R"(
     y[m, n] = fold(j < 3: b[n, j] * dot(k < 16: a[m, 16*j + k], b[n, 16*j + k])))");
+}
+
+// The last index of the stored products is `s`, whose operand has a dyn number of matrices.
+TEST(EmulatedDot, InsideASumThatOneOperandVariesWith) {
+  check_form("sm_90a", "f32[M, N]", R"(
+    y[m, n] = sum(s < 2: dot(k: F(a[m, k] * f32(id[m, s])), b[n, k])))");
+}
+
+TEST(EmulatedDot, ThatIsNoMatrixProductIsRefusedWithARemedy) {
+  EXPECT_THAT([] { check_form("sm_80", "f32[M]", "y[m] = dot(k: a[m, k], a[M - 1 - m, k])"); },
+              ThrowsMessage<Error>(HasSubstr("give it the form dot(k: a[m, k], b[n, k])")));
+  EXPECT_THAT(
+      [] {
+        check_form("sm_80", "f32[M, N]", "y[m, n] = dot(k where k < id[m, 0]: a[m, k], b[n, k])");
+      },
+      ThrowsMessage<Error>(HasSubstr("out of the dot's `where`")));
 }
 
 TEST(EmulatedDot, BatchedWithATransposedIntegerResult) {
