@@ -1,12 +1,16 @@
 // isobit check: compares kernels with the reference, bit for bit.
 
 #include "selection.h"
+#include "support/error.h"
 #include "sweeping.h"
 
 namespace isobit::cli {
 namespace {
 
 ExitStatus run(const Arguments& arguments) {
+  if (arguments.has("--all-schedules") && arguments.has("--schedule")) {
+    fail(ErrorKind::Argument, "give --schedule or --all-schedules, and not both");
+  }
   const SweepOptions options{.task = Task::Check,
                              .each = {.exhaustive = arguments.has("--all-schedules")},
                              .devices = chosen_devices(arguments, /*all_alike=*/true)};

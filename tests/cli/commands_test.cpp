@@ -164,6 +164,7 @@ TEST_F(Commands, BadInputGivesStatus2AndNamesTheCause) {
            {"check " + kSilu + " --set T=4,096", "write 4096"},
            {"check " + sized + " --set T=2", "T is set twice"},
            {"check " + sized + " --schedule wgmma", "not a legal schedule"},
+           {"check " + sized + " --schedule map --all-schedules", "not both"},
            {"check " + sized + " --device tpu", "'tpu' is not a device"},
            {"check " + sized + " --filter moe", "matches no case"},
            {"tune " + kSilu + " --set T=0", "nothing to time"},
