@@ -18,12 +18,15 @@ using ::testing::HasSubstr;
 
 const std::string kSilu = "silu_and_mul --device cpu --set F=bf16 --set D=256";
 
+std::string program() {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../isobit";
+}
+
 class Commands : public ::testing::Test {
  protected:
   // A word that starts with @ is a path in the scratch folder.
   ProcessResult run(const std::string& line) const {
-    std::vector<std::string> words{std::filesystem::read_symlink("/proc/self/exe").parent_path() /
-                                   "../isobit"};
+    std::vector<std::string> words{program()};
     for (const std::string_view word : split(line, ' ')) {
       words.emplace_back(word.starts_with('@') ? path(word.substr(1)) : word);
     }
@@ -80,6 +83,20 @@ TEST_F(Commands, TheQuickstartIsTunedOnceAndThenFoundInTheCache) {
 TEST_F(Commands, OddSizesAndLayoutsAreExactOnTheHost) {
   EXPECT_THAT(output_of("check bench/workloads/exact_odd.json --device cpu --filter T=5/"),
               HasSubstr("12 checked"));
+}
+
+TEST_F(Commands, TheExampleKernelsAreExactOnTheHost) {
+  EXPECT_THAT(output_of("check examples/kernels/workload.json --device cpu --all-schedules"),
+              HasSubstr("3 checked"));
+}
+
+TEST_F(Commands, AProgressBarShowsOnATerminalAndNowhereElse) {
+  const ScopedVariable terminal("TERM", "xterm");
+  const std::string check = "check " + kSilu + " --set T=1,2";
+  const ProcessResult shown =
+      run_process({"script", "-qec", "'" + program() + "' " + check, "/dev/null"});
+  EXPECT_THAT(shown.output, HasSubstr("\r[##########          ] 1/2"));
+  EXPECT_EQ(output_of(check).find('\r'), std::string::npos);
 }
 
 TEST_F(Commands, AModelsEntriesAreHitsForANewProcessInEachDtype) {

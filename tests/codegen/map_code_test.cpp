@@ -8,6 +8,7 @@
 #include "codegen/map/backend.h"
 #include "codegen/map/builder.h"
 #include "codegen/nvidia_search.h"
+#include "isobit/selftest.h"
 #include "runtime/pipeline.h"
 #include "support/environment.h"
 #include "support/error.h"
@@ -57,9 +58,11 @@ struct Case {
   codegen::Problem problem;
   std::vector<int64_t> dyn;
 
-  Case(const Call& call, std::string_view target) {
-    const language::Definition kernel = parse_kernel(call.kernel);
-    const Bindings bound = language::bind(kernel, {}, parse_bindings(call.bindings));
+  Case(const Call& call, std::string_view target)
+      : Case(parse_kernel(call.kernel), parse_bindings(call.bindings), target) {}
+
+  Case(const language::Definition& kernel, const Bindings& bindings, std::string_view target) {
+    const Bindings bound = language::bind(kernel, {}, bindings);
     problem = runtime::specialize(kernel, bound, find_target(target)).problem;
     dyn = language::dyn_values(problem.plan.program, bound);
   }
@@ -92,6 +95,8 @@ std::string inspect(std::vector<std::string> command, std::string_view bytes) {
   return result.output;
 }
 
+constexpr const char* kNoSpills = " 0 bytes stack frame, 0 bytes spill stores";
+
 std::string run_ptxas(std::string_view ptx, std::string_view target) {
   return inspect({codegen::program_candidates("ptxas").front(), "--verbose", "--gpu-name",
                   std::string(target), "--output-file", "/dev/null"},
@@ -102,11 +107,27 @@ TEST(MapCode, ShippedKernelsAssembleWithNoSpills) {
   if (codegen::program_candidates("ptxas").empty()) GTEST_SKIP() << "no ptxas";
   for (const char* target : {"sm_80", "sm_90a", "sm_100"}) {
     parallel_for(std::ssize(kShipped), [&](int64_t i) {
-      EXPECT_THAT(run_ptxas(Case(kShipped[i], target).code(), target),
-                  HasSubstr(" 0 bytes stack frame, 0 bytes spill stores"))
+      EXPECT_THAT(run_ptxas(Case(kShipped[i], target).code(), target), HasSubstr(kNoSpills))
           << kShipped[i].kernel << " for " << target;
     });
   }
+}
+
+TEST(MapCode, EveryLaunchOfTheSelftestAssemblesWithNoSpills) {
+  if (codegen::program_candidates("ptxas").empty()) GTEST_SKIP() << "no ptxas";
+  const Workload cases = selftest_workload();
+  parallel_for(std::ssize(cases), [&](int64_t i) {
+    const Bindings& bindings = cases[i].bindings;
+    if (bindings.dtypes.at("F") != DType::BF16) return;
+    for (const char* target : {"sm_80", "sm_90a", "sm_100"}) {
+      const Case item(runtime::definition_of(cases[i].kernel), bindings, target);
+      for (const codegen::Step& step : item.lower().steps) {
+        if (item.problem.plan.stages[step.stage].kind == codegen::Stage::Dot) continue;
+        EXPECT_THAT(run_ptxas(step.unit.compile().bytes, target), HasSubstr(kNoSpills))
+            << step.unit.symbol << " for " << target;
+      }
+    }
+  });
 }
 
 TEST(MapCode, RandomKernelsCompileForRealGpus) {
