@@ -46,6 +46,8 @@ def seconds_to_open(report: Path) -> float:
     for flag in ("--headless", "--no-sandbox", "--disable-dev-shm-usage"):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as page:
+        # Chromium goes on starting up after the driver returns, which is no cost of the page's.
+        time.sleep(3)
         start = time.perf_counter()
         page.get(report.as_uri())
         page.execute_async_script("requestAnimationFrame(() => setTimeout(arguments[0]))")
