@@ -47,6 +47,9 @@ class Framework(abc.ABC):
     def export(self, tensor: Tensor) -> tuple[object, int | None]:
         """A DLPack capsule, made with no wait, and the type code that stands in for its own."""
 
+    def strides(self, tensor: Tensor, exported: Sequence[int]) -> Shape:
+        return tuple(exported)
+
     @abc.abstractmethod
     def dtype(self, framework_name: str) -> Any: ...
 
@@ -145,6 +148,10 @@ class _CuPy(_NumPy):
     def _capsule(self, tensor: Tensor) -> object:
         with self._device:
             return tensor.__dlpack__(stream=-1)
+
+    def strides(self, tensor: Tensor, exported: Sequence[int]) -> Shape:
+        # CuPy's DLPack export turns a negative stride into a huge positive one.
+        return tuple(stride // tensor.itemsize for stride in tensor.strides)
 
     def empty(self, shape: Shape, dtype: Any) -> Tensor:
         with self._device:

@@ -144,7 +144,7 @@ class Call:
             value.dtype,
             bits * lanes // 8,
             tuple(shape),
-            compact_strides(shape) if strides is None else tuple(strides),
+            compact_strides(shape) if strides is None else framework.strides(value, strides),
         )
 
     def optional(self, name: str, value: Tensor | None, *, written: bool = False) -> Layout | None:

@@ -83,8 +83,9 @@ def test_gather_reads_strided_buffers_and_indices(kind):
 def test_more_buffers_than_a_launch_holds():
     indices, buffers = tensor([2, 0]), [randn(3, 2) for _ in range(66)]
     blanks = [torch.zeros_like(buffer) for buffer in buffers]
-    with launches(4):
+    with launches(2):
         rows = ops.gather_rows(indices, *buffers)
+    with launches(5):
         ops.scatter_rows(indices, *zip(rows, blanks, strict=True))
     assert_gathered(rows, indices, buffers)
     assert_gathered(rows, indices, blanks)

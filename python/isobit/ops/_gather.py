@@ -12,6 +12,8 @@ from isobit.ops._text import as_copyable, axes, numbered, printed, shipped
 _SPEC_EXTRAS = ("topk_p", "topk_index", "output_tokens", "hidden_states")
 # A launch has room for 4 KiB of addresses, strides and sizes. More buffers take more launches.
 _MOST_BUFFERS = 64
+# Each buffer of a scatter adds a search for the last writer; 64 take many seconds to assemble.
+_MOST_PAIRS = 16
 
 
 def gather_rows(indices: Tensor, *buffers: Tensor | None) -> tuple[Tensor, ...]:
@@ -47,8 +49,8 @@ def scatter_rows(indices: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:
             raise ValueError(f"scatter_rows: pairs[{number}] must be a tuple (rows, buffer)")
         if pair[0] is not None or pair[1] is not None:
             tensors += pair
-    for start in range(0, len(tensors), 2 * _MOST_BUFFERS):
-        some = tensors[start : start + 2 * _MOST_BUFFERS]
+    for start in range(0, len(tensors), 2 * _MOST_PAIRS):
+        some = tensors[start : start + 2 * _MOST_PAIRS]
         if is_traced(indices):
             traced_ops().scatter_rows(indices, some[0::2], some[1::2])
         else:
