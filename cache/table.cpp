@@ -1,25 +1,25 @@
 #include "cache/table.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <tuple>
 
 #include "cache/archive.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/json.h"
 #include "support/text.h"
 
 namespace isobit::cache {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using Json = nlohmann::json;
 
 constexpr int kVersion = 1;
 constexpr std::string_view kFormat = "isobit-table";
 constexpr int64_t kMaxFileBytes = 256 << 20;
 
 std::string line_of(const TableEntry& entry) {
-  Json line = Json::object();
+  auto line = nlohmann::ordered_json::object();
   line["kernel"] = entry.kernel;
   line["bindings"] = entry.bindings;
   line["sku"] = entry.key.sku;
@@ -35,19 +35,27 @@ std::string line_of(const TableEntry& entry) {
   return line.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
+int64_t integer_of(const Json& value) {
+  const auto integer = json_integer(value);
+  if (!integer) fail(ErrorKind::Argument, "{} is not a whole number", json_excerpt(value));
+  return *integer;
+}
+
 TableEntry entry_of(const Json& line) {
   TableEntry entry;
   line.at("sku").get_to(entry.key.sku);
   line.at("program").get_to(entry.key.program);
   line.at("aligned").get_to(entry.key.aligned);
-  line.at("bucket").get_to(entry.key.bucket);
+  for (const Json& size : line.at("bucket").get<Json::array_t>()) {
+    entry.key.bucket.push_back(integer_of(size));
+  }
   line.at("schedule").get_to(entry.schedule);
   entry.kernel = line.value("kernel", "");
   entry.bindings = line.value("bindings", "");
   entry.microseconds = line.value("microseconds", 0.0);
   entry.default_microseconds = line.value("default_microseconds", 0.0);
   entry.floor_microseconds = line.value("floor_microseconds", 0.0);
-  entry.bits_compared = line.value("bits_compared", int64_t{0});
+  entry.bits_compared = integer_of(line.value("bits_compared", Json(0)));
   if (line.contains("candidates")) line.at("candidates").get_to(entry.candidates);
   return entry;
 }
@@ -60,7 +68,7 @@ std::string_view reason(const Json::exception& error) {
 
 bool is_header(const Json& line, std::string_view origin) {
   if (!line.contains("format") || line.at("format").get<std::string>() != kFormat) return false;
-  const auto version = line.at("version").get<int64_t>();
+  const int64_t version = integer_of(line.at("version"));
   if (version > kVersion) throw NewerFormat(origin, "table", version);
   return true;
 }
@@ -77,19 +85,26 @@ Table Table::parse(std::string_view text, std::string_view origin, std::string* 
   Table table;
   bool has_header = false;
   int number = 0;
+  const auto report_line = [&](std::string_view why) {
+    if (has_header) report(fmt::format("{}:{} is damaged: {}", origin, number, why));
+  };
   for (const std::string_view line : split(text, '\n')) {
     ++number;
     if (line.empty()) continue;
     try {
-      const Json object = Json::parse(line);
+      const Json object = parse_json(line, "the line");
       // A header may come again, so that tables can be joined end to end.
       if (is_header(object, origin)) {
         has_header = true;
       } else if (has_header) {
         table.set(entry_of(object));
       }
+    } catch (const NewerFormat&) {
+      throw;
+    } catch (const Error& error) {
+      report_line(error.what());
     } catch (const Json::exception& error) {
-      if (has_header) report(fmt::format("{}:{} is damaged: {}", origin, number, reason(error)));
+      report_line(reason(error));
     }
     if (!has_header) break;
   }

@@ -293,6 +293,21 @@ TEST(Table, MergesToTheSameTextInAnyOrder) {
   } while (std::ranges::next_permutation(order).found);
 }
 
+TEST(Table, RefusesDeepNestingAndSizesThatAreNoIntegers) {
+  const std::string deep = std::string(500'000, '[') + std::string(500'000, ']');
+  for (const auto& [value, cause] :
+       std::map<std::string, std::string>{{deep, "nests deeper"},
+                                          {"[1e32]", "not a whole number"},
+                                          {"[2.5]", "not a whole number"}}) {
+    const std::string text = Table().text() + R"({"bucket":)" + value +
+                             R"(,"sku":"s","program":"p","aligned":true,"schedule":"map"})";
+    EXPECT_THAT([&] { Table::parse(text, "t"); }, fails_with(ErrorKind::Argument, cause));
+    std::string damage;
+    EXPECT_THAT(Table::parse(text, "t", &damage).entries(), SizeIs(0));
+    EXPECT_THAT(damage, HasSubstr("t:2 is damaged"));
+  }
+}
+
 // Files that version 1 of each format wrote. Every later release must read them.
 TEST(StoredFormats, OfVersionOneAreRead) {
   const TableEntry entry{{"sm_90a-132", "0123456789abcdef", true, {8}},
