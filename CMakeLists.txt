@@ -4,6 +4,7 @@ project(isobit VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ISOBIT_TESTS "Build the tests and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(ISOBIT_PYTHON "Build the Python package" OFF)
+option(ISOBIT_SANITIZE "Build with ASan and UBSan, and link the fuzzers" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -21,6 +22,7 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-comp
 add_compile_options(-Wno-deprecated-declarations)
 
 include(GNUInstallDirs)
+include(cmake/Sanitizers.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Llvm.cmake)
 include(cmake/Layers.cmake)
@@ -36,6 +38,9 @@ isobit_layer(runtime USES codegen cache)
 isobit_layer(tuner USES runtime reference)
 isobit_layer(dashboard USES support)
 isobit_library()
+if(ISOBIT_SANITIZE)
+  isobit_sanitize_library()
+endif()
 
 add_subdirectory(cli)
 include(cmake/Install.cmake)

@@ -12,3 +12,7 @@ add_test(NAME package COMMAND "${CMAKE_COMMAND}"
   -P "${CMAKE_CURRENT_SOURCE_DIR}/install_and_use.cmake")
 set_tests_properties(c_abi package PROPERTIES
   ENVIRONMENT "ISOBIT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache")
+# A sanitized library loads only into a sanitized program.
+if(ISOBIT_SANITIZE)
+  set_tests_properties(package PROPERTIES DISABLED ON)
+endif()
