@@ -43,7 +43,7 @@ const Registration kTune(
                     {"--ep", "N", "The model's expert-parallel size"},
                     {"--dry-run", "", "Print the cases and run none; with --json, as a workload"},
                     {"--budget", "TIME", "Stop after this long; another run goes on from there"},
-                    {"--exhaustive", "", "Time every candidate in full"},
+                    {"--exhaustive", "", "Try four times as many candidates, each in full"},
                     {"--retune", "", "Measure again what the cache already has"},
                     {"--ray", "ADDRESS", "Run on this Ray cluster, for each SKU that it has"},
                     {"--out", "FILE", "Also write these cases' table to a file"}}),

@@ -39,10 +39,11 @@ Problem make_problem(language::Program program, std::vector<Layout> layouts, con
 }
 
 std::vector<StageSchedule> stage_schedules(const Problem& problem, int stage,
-                                           std::span<const int64_t> dyn) {
+                                           std::span<const int64_t> dyn, int breadth) {
   std::vector<Candidate> candidates;
   for (const Route* route : all_routes()) {
-    std::ranges::move(route->candidates(problem, stage, dyn), std::back_inserter(candidates));
+    std::ranges::move(route->candidates(problem, stage, dyn, breadth),
+                      std::back_inserter(candidates));
   }
   ISOBIT_ASSERT(!candidates.empty());
   std::ranges::stable_sort(candidates, {}, &Candidate::cost);

@@ -38,8 +38,9 @@ Layout compact_layout(const language::Program& program, language::TensorId tenso
 
 // The legal schedules of one stage that are worth trying at these dyn sizes, the most promising
 // first, by a model of traffic and parallelism. Never empty. Stages can be chosen independently.
+// A greater `breadth` gives about that many times as many.
 std::vector<StageSchedule> stage_schedules(const Problem& problem, int stage,
-                                           std::span<const int64_t> dyn);
+                                           std::span<const int64_t> dyn, int breadth = 1);
 
 // The first of each stage's schedules.
 Schedule default_schedule(const Problem& problem, std::span<const int64_t> dyn);

@@ -22,7 +22,7 @@ class Route {
 
   // Legal schedules worth trying, in any order. None if the route doesn't serve this stage.
   virtual std::vector<Candidate> candidates(const Problem& problem, int stage,
-                                            std::span<const int64_t> dyn) const = 0;
+                                            std::span<const int64_t> dyn, int breadth) const = 0;
 
   // The knobs may come from a file, and so may hold anything.
   virtual bool is_legal(const Problem& problem, int stage, const StageSchedule& schedule) const = 0;

@@ -29,15 +29,18 @@ std::optional<cache::TableEntry> stored_entry(const Subject& subject) {
   return *found;
 }
 
-Space::Space(const Subject& subject, const TaskOptions& options)
+Space::Space(const Subject& subject, const TaskOptions& options, int breadth)
     : problem_(subject.specialization.problem) {
   const Schedule current = requested_schedule(subject, options);
   const std::vector<int64_t> bucket = runtime::bucket_of(subject.dyn);
   for (int stage = 0; stage < std::ssize(problem_.plan.stages); ++stage) {
     auto& list = stages_.emplace_back(codegen::stage_schedules(problem_, stage, bucket));
     if (!options.exhaustive) list.resize(std::min(list.size(), kCandidatesPerStage));
-    if (stage < std::ssize(current) && std::ranges::count(list, current[stage]) == 0) {
-      list.push_back(current[stage]);
+    std::vector<codegen::StageSchedule> more;
+    if (breadth > 1) more = codegen::stage_schedules(problem_, stage, bucket, breadth);
+    if (stage < std::ssize(current)) more.push_back(current[stage]);
+    for (const codegen::StageSchedule& schedule : more) {
+      if (std::ranges::count(list, schedule) == 0) list.push_back(schedule);
     }
   }
 }

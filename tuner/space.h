@@ -17,7 +17,8 @@ std::optional<cache::TableEntry> stored_entry(const Subject& subject);
 
 class Space {
  public:
-  Space(const Subject& subject, const TaskOptions& options);
+  // `breadth` is that of codegen::stage_schedules().
+  Space(const Subject& subject, const TaskOptions& options, int breadth = 1);
 
   // For each stage, its candidates in the model's order, the default first. They include those of
   // the requested schedule, which may be a neighbouring bucket's winner.

@@ -13,6 +13,7 @@ namespace {
 
 using codegen::Schedule;
 
+constexpr int kExhaustiveBreadth = 4;
 constexpr size_t kCandidatesInTable = 16;
 constexpr int kReportedRounds = 10;
 constexpr int kReplaysPerRepetition = 3;
@@ -55,7 +56,7 @@ class Job {
     require_work();
     if (const auto stored = stored_entry(subject_); stored && !options_.retune)
       return recall(*stored);
-    const Space space(subject_, options_);
+    const Space space(subject_, options_, options_.exhaustive ? kExhaustiveBreadth : 1);
     const std::vector<Schedule> starts = space.covering();
     Trials trials(workbench_, subject_, Task::Tune, monitor_, starts);
     const auto start = std::ranges::find_if(

@@ -136,12 +136,12 @@ class MmaRoute : public Route {
  public:
   std::string_view name() const override { return "mma"; }
 
-  std::vector<Candidate> candidates(const Problem& problem, int stage,
-                                    std::span<const int64_t> dyn) const override {
+  std::vector<Candidate> candidates(const Problem& problem, int stage, std::span<const int64_t> dyn,
+                                    int breadth) const override {
     if (!serves(problem, stage)) return {};
     const Gemm gemm(problem, stage);
     const Traffic traffic(gemm, dyn);
-    Shortlist shortlist;
+    Shortlist shortlist(breadth);
     kKnobs.for_each([&](const Knobs& knobs) {
       if (!fits(gemm, knobs) || (knobs.scan && traffic.rows > kMostScannedRows)) return;
       if (knobs.rows > 4 * traffic.group_sizes.back() || knobs.rows >= 2 * traffic.rows) return;

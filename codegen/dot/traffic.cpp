@@ -37,16 +37,17 @@ double overlapped(double a, double b) { return std::pow(std::pow(a, 5) + std::po
 
 void Shortlist::offer(std::vector<int> kind, double cost,
                       const std::function<StageSchedule()>& schedule) {
-  const auto [entry, is_new] = kinds_.try_emplace(std::move(kind));
-  if (is_new || cost < entry->second.cost) entry->second = {schedule(), cost};
+  std::vector<Candidate>& kept = kinds_[std::move(kind)];
+  if (kept.size() == breadth_ && cost >= kept.back().cost) return;
+  kept.insert(std::ranges::upper_bound(kept, cost, {}, &Candidate::cost), {schedule(), cost});
+  kept.resize(std::min(kept.size(), breadth_));
 }
 
 std::vector<Candidate> Shortlist::cheapest(size_t count) const {
   std::vector<Candidate> candidates;
-  candidates.reserve(kinds_.size());
-  for (const auto& entry : kinds_) candidates.push_back(entry.second);
+  for (const auto& entry : kinds_) std::ranges::copy(entry.second, std::back_inserter(candidates));
   std::ranges::stable_sort(candidates, {}, &Candidate::cost);
-  candidates.resize(std::min(candidates.size(), count));
+  candidates.resize(std::min(candidates.size(), count * breadth_));
   return candidates;
 }
 

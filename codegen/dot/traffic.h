@@ -44,14 +44,19 @@ struct Traffic {
 // A soft maximum, for two resources that overlap well unless they are nearly level.
 double overlapped(double a, double b);
 
-// Keeps the cheapest schedule of each kind, so that near twins don't crowd out other ideas.
+// Keeps the `breadth` cheapest schedules of each kind, so that near twins don't crowd out other
+// ideas.
 class Shortlist {
  public:
+  explicit Shortlist(int breadth) : breadth_(breadth) {}
+
   void offer(std::vector<int> kind, double cost, const std::function<StageSchedule()>& schedule);
+  // `count` times the breadth of them, at most.
   std::vector<Candidate> cheapest(size_t count) const;
 
  private:
-  std::map<std::vector<int>, Candidate> kinds_;
+  size_t breadth_;
+  std::map<std::vector<int>, std::vector<Candidate>> kinds_;  // Each in order of cost.
 };
 
 }  // namespace isobit::codegen::dot

@@ -187,14 +187,14 @@ class WgmmaRoute : public Route {
  public:
   std::string_view name() const override { return "wgmma"; }
 
-  std::vector<Candidate> candidates(const Problem& problem, int stage,
-                                    std::span<const int64_t> dyn) const override {
+  std::vector<Candidate> candidates(const Problem& problem, int stage, std::span<const int64_t> dyn,
+                                    int breadth) const override {
     if (!serves(problem, stage)) return {};
     const Gemm gemm(problem, stage);
     if (!can_lower(gemm)) return {};
     const Traffic traffic(gemm, dyn);
     const int row_size = row_bytes(gemm);
-    Shortlist shortlist;
+    Shortlist shortlist(breadth);
     kKnobs.for_each([&](const Knobs& knobs) {
       if (!fits(gemm, row_size, knobs) || (knobs.claim && gemm.is_dense())) return;
       if (knobs.rows > 3 * traffic.group_sizes.back() + 16 ||

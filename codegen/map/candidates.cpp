@@ -91,7 +91,7 @@ class Search {
 }  // namespace
 
 std::vector<Candidate> find_candidates(const Problem& problem, int stage,
-                                       std::span<const int64_t> dyn) {
+                                       std::span<const int64_t> dyn, int breadth) {
   std::vector<Candidate> candidates;
   Search(problem, stage, false).add_candidates(dyn, candidates);
   const auto can_scan = [&](const language::Store& store) {
@@ -101,9 +101,10 @@ std::vector<Candidate> find_candidates(const Problem& problem, int stage,
     Search(problem, stage, true).add_candidates(dyn, candidates);
   }
   std::ranges::stable_sort(candidates, {}, &Candidate::cost);
-  candidates.resize(std::min(candidates.size(), kMostCandidates));
+  candidates.resize(std::min(candidates.size(), kMostCandidates * breadth));
   if (problem.target.vendor != Vendor::Nvidia) return candidates;
-  for (size_t i = 0, count = std::min(candidates.size(), kStreamedCandidates); i < count; ++i) {
+  for (size_t i = 0, count = std::min(candidates.size(), kStreamedCandidates * breadth); i < count;
+       ++i) {
     Knobs knobs = read_knobs(candidates[i].schedule, problem.target).value();
     knobs.stream = 1;
     candidates.push_back({to_schedule(knobs, problem.target), candidates[i].cost * 1.01});

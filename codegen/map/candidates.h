@@ -6,6 +6,6 @@
 namespace isobit::codegen::map {
 
 std::vector<Candidate> find_candidates(const Problem& problem, int stage,
-                                       std::span<const int64_t> dyn);
+                                       std::span<const int64_t> dyn, int breadth);
 
 }  // namespace isobit::codegen::map

@@ -132,10 +132,10 @@ class MapRoute : public Route {
  public:
   std::string_view name() const override { return kRouteName; }
 
-  std::vector<Candidate> candidates(const Problem& problem, int stage,
-                                    std::span<const int64_t> dyn) const override {
+  std::vector<Candidate> candidates(const Problem& problem, int stage, std::span<const int64_t> dyn,
+                                    int breadth) const override {
     if (problem.plan.stages[stage].kind != Stage::Map) return {};
-    return find_candidates(problem, stage, dyn);
+    return find_candidates(problem, stage, dyn, breadth);
   }
 
   bool is_legal(const Problem& problem, int stage, const StageSchedule& schedule) const override {

@@ -122,7 +122,7 @@ enum class Task {
 
 struct TaskOptions {
   std::string schedule;     // Check and Bench: this one, in place of the tables'.
-  bool exhaustive = false;  // Check: every schedule. Tune: all of them, and none dropped early.
+  bool exhaustive = false;  // Check: every schedule. Tune: more, and none dropped early.
   bool retune = false;      // Tune: measure even what the user's table has.
   int repetitions = 10;     // Bench.
 };
