@@ -30,7 +30,8 @@ void check_size(const TensorView& view, std::string_view name) {
   double span = 1;
   for (int axis = 0; axis < view.rank; ++axis) {
     elements *= static_cast<double>(view.shape[axis]);
-    span += std::abs(static_cast<double>(view.strides[axis])) * (view.shape[axis] - 1);
+    const int64_t steps = std::max<int64_t>(view.shape[axis] - 1, 0);
+    span += std::abs(static_cast<double>(view.strides[axis])) * steps;
   }
   if (std::max(elements, span) * size_of(view.dtype) > kMaxTensorBytes) {
     fail(ErrorKind::Argument, "{} would take more than the limit of 2^48 bytes", name);
