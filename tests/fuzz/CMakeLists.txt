@@ -1,7 +1,7 @@
 # A libFuzzer program for each NAME_fuzzer.cpp. Only a sanitized build links them; others compile
 # them, so that they keep up with the library.
 
-add_library(isobit_fuzzing OBJECT harness.cpp)
+add_library(isobit_fuzzing STATIC harness.cpp)
 target_link_libraries(isobit_fuzzing PUBLIC isobit_testing)
 
 # isobit_fuzzer(NAME SEEDS...) takes folders of inputs, relative to the repository's root. The test
@@ -19,7 +19,8 @@ function(isobit_fuzzer name)
   add_test(NAME fuzz_${name} COMMAND ${name}_fuzzer -runs=0 ${seeds})
   file(MAKE_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/corpus/${name}")
   add_custom_target(fuzz_${name} USES_TERMINAL COMMAND ${name}_fuzzer
-    -max_total_time=${ISOBIT_FUZZ_SECONDS} -max_len=4096 -timeout=20 corpus/${name} ${seeds})
+    -max_total_time=${ISOBIT_FUZZ_SECONDS} -max_len=4096 -len_control=0 -timeout=20
+    corpus/${name} ${seeds})
 endfunction()
 
 set(ISOBIT_FUZZ_SECONDS 60 CACHE STRING "How long each fuzz_NAME target runs")

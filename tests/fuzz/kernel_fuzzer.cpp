@@ -6,6 +6,7 @@
 #include "codegen/plan.h"
 #include "language/definition.h"
 #include "support/files.h"
+#include "support/text.h"
 #include "templates/templates.h"
 #include "tests/fuzz/harness.h"
 
@@ -28,38 +29,12 @@ void plan(const language::Definition& kernel, const Bindings& bindings, std::str
   codegen::make_plan(program, find_target(target).unit);
 }
 
-// Each @ stands for an operand of the text.
-constexpr std::string_view kForms[] = {"@",
-                                       "@",
-                                       "0",
-                                       "1",
-                                       "-1",
-                                       "0.5",
-                                       "1e38",
-                                       "2147483648",
-                                       "1099511627776",
-                                       "9223372036854775807",
-                                       "@ + @",
-                                       "@ - @",
-                                       "@ * @",
-                                       "@ / @",
-                                       "@ % @",
-                                       "(@ << @)",
-                                       "(@ >> @)",
-                                       "(@ & @)",
-                                       "(@ ^ ~@)",
-                                       "-@",
-                                       "min(@, @)",
-                                       "max(@, @)",
-                                       "abs(@)",
-                                       "i32(@)",
-                                       "i64(@)",
-                                       "f32(@)",
-                                       "bf16(@)",
-                                       "bits(f32(@))",
-                                       "(if @ < @ then @ else @)",
-                                       "(if @ == @ or not @ >= @ then @ else @)",
-                                       "sum(q < @: @)"};
+// Operands to put in, parted by semicolons. Each @ stands for one from elsewhere in the text.
+constexpr std::string_view kForms =
+    "@; @; 0; 1; -1; 0.5; 1e38; 2147483648; 1099511627776; 9223372036854775807;"
+    "@ + @; @ - @; @ * @; @ / @; @ % @; (@ << @); (@ >> @); (@ & @); (@ ^ ~@); -@;"
+    "min(@, @); max(@, @); abs(@); i32(@); i64(@); f32(@); bf16(@); bits(f32(@));"
+    "(if @ < @ then @ else @); (if @ == @ or not @ >= @ then @ else @); sum(q < @: @)";
 
 // The place and length of a name or a number, with its indices if it has any.
 std::pair<size_t, size_t> pick_operand(std::string_view text, std::minstd_rand& random) {
@@ -77,8 +52,9 @@ std::pair<size_t, size_t> pick_operand(std::string_view text, std::minstd_rand& 
 
 // Few changes to bytes get past the parser, and the checker and the prover lie beyond it.
 std::string with_new_operand(std::string text, std::minstd_rand& random) {
+  static const auto forms = split(kForms, ';');
   std::string operand;
-  for (const char c : kForms[random() % std::size(kForms)]) {
+  for (const char c : forms[random() % forms.size()]) {
     const auto [begin, length] = pick_operand(text, random);
     operand += c == '@' ? text.substr(begin, length) : std::string(1, c);
   }
