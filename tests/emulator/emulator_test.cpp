@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <array>
+#include <csignal>
 
 #include "support/error.h"
 #include "tests/emulator/emulated_device.h"
@@ -141,7 +142,9 @@ TEST_F(Emulator, StartsALaunchBeforeTheLastHasEnded) {
 
 TEST_F(Emulator, GuardsTheEndOfAnAllocation) {
   EXPECT_THAT(run("overrun"), Each(kRight));
-  EXPECT_EXIT(run("overrun", true), ::testing::KilledBySignal(SIGSEGV), "");
+  // ASan would turn the signal into an exit status.
+  EXPECT_EXIT((std::signal(SIGSEGV, SIG_DFL), run("overrun", true)),
+              ::testing::KilledBySignal(SIGSEGV), "");
 }
 
 }  // namespace
