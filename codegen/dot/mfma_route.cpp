@@ -34,7 +34,6 @@ const KnobTable<Knobs> kKnobs("mfma", {{"rows", &Knobs::rows, {16, 32, 64, 128, 
                                        {"buffers", &Knobs::buffers, {2, 1}},
                                        {"scan", &Knobs::scan, {0, 1}}});
 
-constexpr int kMostScannedRows = 256;
 // Each of a processor's four SIMDs has this many registers for a lane of all its waves.
 constexpr int kRegisters = 512;
 // With room for two waves, the compiler keeps sums in plain registers, and doesn't copy them about.

@@ -34,7 +34,6 @@ const KnobTable<Knobs> kKnobs("mma", {{"rows", &Knobs::rows, {8, 1, 2, 4, 16, 32
                                       {"prefetch", &Knobs::prefetch, {0, 1}},
                                       {"combine", &Knobs::combine, {0, 1}}});
 
-constexpr int kMostScannedRows = 256;
 constexpr int kRowsOfOneToken = 10;  // At most, in today's models.
 
 struct Block {

@@ -22,6 +22,9 @@ inline constexpr double kSortTime = 3.0;
 // NVIDIA's driver keeps this much shared memory for each block.
 inline constexpr int kReservedSharedBytes = 1024;
 
+// Above this many rows, a scan in every block can't beat one sort.
+inline constexpr int kMostScannedRows = 256;
+
 struct Traffic {
   Traffic(const Gemm& gemm, std::span<const int64_t> dyn);
 

@@ -115,12 +115,14 @@ std::optional<runtime::ScheduleChoice> shipped_choice(const cache::TableEntry& e
 // A change to the prelude, to a shipped kernel or to a route's knobs can strand a table's entries.
 TEST_F(Tables, TheShippedOnesStillServeTheShippedKernels) {
   const std::vector<std::string> files = codegen::matching_files("tuner/tables", "*.jsonl");
-  if (files.empty()) GTEST_SKIP() << "no table is shipped";
+  ASSERT_FALSE(files.empty());
   for (const std::string& file : files) {
     const cache::Table table = cache::Table::read(file);
     int served = 0;
     for (const auto& [key, entry] : table.entries()) {
       const auto choice = shipped_choice(entry);
+      // Python prints its own variants of the copies and activations, but not of the MoE layer.
+      EXPECT_TRUE(choice || entry.kernel != "moe") << "tune " << entry.bindings << " again";
       if (!choice) continue;
       ++served;
       EXPECT_EQ(choice->origin, "shipped") << entry.bindings;
