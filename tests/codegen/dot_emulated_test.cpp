@@ -55,7 +55,8 @@ Call adapter(int m, int g, int n, int k, std::string_view dtype = "f16") {
 }
 
 // Gives the schedule of the next Dot stage.
-using Chooser = FunctionRef<codegen::StageSchedule(std::vector<codegen::StageSchedule> offered)>;
+using Chooser =
+    FunctionRef<codegen::StageSchedule(const std::vector<codegen::StageSchedule>& offered)>;
 
 void check(std::string_view target, Call call, Chooser choose) {
   const auto device = emulated_device(target, 2, call.options.seed);
