@@ -54,8 +54,7 @@ Operand read_operand(const Problem& problem, NodeId dot, int side) {
   const auto line = std::ranges::count_if(load.operands, uses_k) == 1
                         ? as_line(program, *index, operand.k)
                         : std::nullopt;
-  const auto loads = [&](NodeId id) { return program[id].op == Op::Load; };
-  if (!line || std::ranges::any_of(language::reachable(program, {&*index, 1}), loads)) {
+  if (!line || reads_memory(program, {&*index, 1})) {
     const std::string& name = program.variables[operand.k].name;
     fail_at(*program.source, program[dot].span,
             fmt::format("on a matrix unit, '{}' must step evenly along one axis of '{}'", name,
@@ -86,6 +85,11 @@ void list_conjuncts(const Program& program, NodeId condition, std::vector<NodeId
 }
 
 }  // namespace
+
+bool reads_memory(const Program& program, std::span<const NodeId> indices) {
+  return std::ranges::any_of(language::reachable(program, indices),
+                             [&](NodeId id) { return program[id].op == Op::Load; });
+}
 
 std::optional<Progression> as_progression(const Program& program, NodeId index, VarId variable) {
   const auto line = as_line(program, index, variable);

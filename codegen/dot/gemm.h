@@ -63,6 +63,7 @@ struct Gemm {
   bool is_dense() const { return group_axes.empty() && row_conditions.empty(); }
   // Rows whose group is out of range multiply by zeros, in a bucket after the last group's.
   int buckets() const { return group_axes.empty() ? 1 : groups + 1; }
+  bool weights_are_aligned() const { return weights.front().aligned && weights.back().aligned; }
   // Whether eight neighbouring columns of the output are an aligned piece of 16 bytes.
   bool output_is_aligned() const;
   // Whether a step may plan its tiles and read weights while its predecessor still runs.
@@ -78,6 +79,9 @@ struct Gemm {
   // Sets `groups`, or else gives the axis that makes them too many.
   std::optional<int> count_groups();
 };
+
+// Whether any of these indices depends on loaded data.
+bool reads_memory(const language::Program& program, std::span<const NodeId> indices);
 
 // `index` as a progression of `variable` with a constant start, if it is one.
 std::optional<Progression> as_progression(const language::Program& program, NodeId index,

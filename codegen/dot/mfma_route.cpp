@@ -155,7 +155,7 @@ class MfmaRoute : public Route {
     launch.constant("kSlices", knobs.slices);
     launch.constant("kBuffers", knobs.buffers);
     launch.flag("kInputsAligned", gemm.input.aligned);
-    launch.flag("kWeightsAligned", gemm.weights.front().aligned && gemm.weights.back().aligned);
+    launch.flag("kWeightsAligned", gemm.weights_are_aligned());
     launch.flag("kOutputAligned", gemm.output_is_aligned());
     Step& step = executable.steps.emplace_back(make_step(gemm, launch, source));
     step.blocks = most_tiles(gemm, tiling, executable.program);

@@ -60,18 +60,16 @@ bool can_prefetch(const Gemm& gemm) {
   const language::Program& program = gemm.program;
   const int64_t depth = program.constant(gemm.depth).value_or(0);
   const int64_t lines = program.constant(gemm.columns).value_or(0) * gemm.dot_count();
-  const auto is_load = [&](NodeId id) { return program[id].op == language::Op::Load; };
+  const auto is_gathered = [&](const Operand& weights) {
+    return reads_memory(program, program[weights.load].operands);
+  };
   return gemm.problem.target.overlaps_launches() && gemm.is_dense() && depth >= 8 && lines > 0 &&
-         lines <= kMostElements / depth &&
-         std::ranges::all_of(gemm.weights, [&](const Operand& weights) {
-           return weights.aligned &&
-                  std::ranges::none_of(language::reachable(program, program[weights.load].operands),
-                                       is_load);
-         });
+         lines <= kMostElements / depth && gemm.weights_are_aligned() &&
+         std::ranges::none_of(gemm.weights, is_gathered);
 }
 
-bool fits(const Gemm& gemm, const Knobs& knobs) {
-  if (knobs.prefetch && !can_prefetch(gemm)) return false;
+bool fits(const Gemm& gemm, bool may_prefetch, const Knobs& knobs) {
+  if (knobs.prefetch && !may_prefetch) return false;
   if (knobs.combine && !(gemm.combine && knobs.scan && knobs.rows == 1 && knobs.waves == 1)) {
     return false;
   }
@@ -140,9 +138,11 @@ class MmaRoute : public Route {
     if (!serves(problem, stage)) return {};
     const Gemm gemm(problem, stage);
     const Traffic traffic(gemm, dyn);
+    const bool may_prefetch = can_prefetch(gemm);
     Shortlist shortlist(breadth);
     kKnobs.for_each([&](const Knobs& knobs) {
-      if (!fits(gemm, knobs) || (knobs.scan && traffic.rows > kMostScannedRows)) return;
+      if (!fits(gemm, may_prefetch, knobs) || (knobs.scan && traffic.rows > kMostScannedRows))
+        return;
       if (knobs.rows > 4 * traffic.group_sizes.back() || knobs.rows >= 2 * traffic.rows) return;
       if (knobs.slices > 1 && traffic.typical_rows() < 8) return;
       const int depth_class = (Block(gemm, knobs).buffers - 1) / 4;
@@ -156,7 +156,9 @@ class MmaRoute : public Route {
 
   bool is_legal(const Problem& problem, int stage, const StageSchedule& schedule) const override {
     const auto knobs = kKnobs.parse(schedule);
-    return serves(problem, stage) && knobs && fits(Gemm(problem, stage), *knobs);
+    if (!serves(problem, stage) || !knobs) return false;
+    const Gemm gemm(problem, stage);
+    return fits(gemm, can_prefetch(gemm), *knobs);
   }
 
   void lower(const Problem& problem, int stage, const StageSchedule& schedule,
@@ -186,7 +188,7 @@ class MmaRoute : public Route {
     launch.constant("kBuffers", block.buffers);
     launch.constant("kAhead", block.ahead);
     launch.flag("kInputsAligned", gemm.input.aligned);
-    launch.flag("kWeightsAligned", gemm.weights.front().aligned && gemm.weights.back().aligned);
+    launch.flag("kWeightsAligned", gemm.weights_are_aligned());
     Step& step = executable.steps.emplace_back(make_step(gemm, launch, source));
     language::Program& program = executable.program;
     step.blocks = program.apply(language::Op::Div,
