@@ -6,9 +6,9 @@
 #include <memory>
 
 #include "codegen/hiprtc.h"
-#include "codegen/nvidia_search.h"
 #include "support/environment.h"
 #include "support/error.h"
+#include "support/files.h"
 #include "support/shared_library.h"
 
 namespace isobit::codegen {
@@ -86,12 +86,11 @@ const Hiprtc& hiprtc() {
 
 // hipRTC crashes on an architecture that it doesn't know.
 void require_support(const Hiprtc& api, const Target& target) {
-  const int oldest = target.version >= 0x950 ? 7 : 6;
-  if (api.major >= oldest) return;
+  if (api.major >= target.oldest_toolchain) return;
   fail(ErrorKind::Environment,
        "hipRTC {} is too old for {}; install ROCm {} or later, or set ISOBIT_HIPRTC to its "
        "libhiprtc",
-       api.version, target.name, oldest);
+       api.version, target.name, target.oldest_toolchain);
 }
 
 }  // namespace

@@ -1,12 +1,11 @@
 #include "codegen/nvidia_search.h"
 
 #include <fmt/core.h>
-#include <glob.h>
 
 #include <algorithm>
-#include <iterator>
 
 #include "support/environment.h"
+#include "support/files.h"
 #include "support/shared_library.h"
 #include "support/text.h"
 
@@ -49,23 +48,6 @@ std::vector<std::string> python_package_folders() {
 }
 
 }  // namespace
-
-std::vector<std::string> matching_files(const std::string& folder, std::string_view pattern) {
-  std::string full;
-  for (const char c : folder) {
-    if (std::string_view("*?[\\").find(c) != std::string_view::npos) full += '\\';
-    full += c;
-  }
-  full.append("/").append(pattern);
-  glob_t found{};
-  std::vector<std::string> paths;
-  if (glob(full.c_str(), 0, nullptr, &found) == 0) {
-    paths.assign(std::reverse_iterator(found.gl_pathv + found.gl_pathc),
-                 std::reverse_iterator(found.gl_pathv));
-  }
-  globfree(&found);
-  return paths;
-}
 
 std::vector<std::string> library_candidates(std::string_view name, std::string_view wheel) {
   const std::string stem = fmt::format("lib{}.so", name);

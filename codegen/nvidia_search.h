@@ -7,9 +7,6 @@
 
 namespace isobit::codegen {
 
-// The files that match a shell pattern, in descending order, so that the newest version is first.
-std::vector<std::string> matching_files(const std::string& folder, std::string_view pattern);
-
 // What to give dlopen for lib`name`, best first: a copy in this process, a Python wheel's (under
 // nvidia/`wheel` for CUDA 12), the named toolkit's, the loader's, and the usual toolkit's.
 std::vector<std::string> library_candidates(std::string_view name, std::string_view wheel);

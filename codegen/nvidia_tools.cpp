@@ -5,6 +5,7 @@
 #include "codegen/nvidia_search.h"
 #include "support/environment.h"
 #include "support/error.h"
+#include "support/files.h"
 #include "support/shared_library.h"
 
 namespace isobit::codegen {

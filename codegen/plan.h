@@ -15,14 +15,12 @@ struct Stage {
     Map,
     // One store that is no scatter, with one or two products in its value and no other reduction.
     // A product is a Dot, or a Fold of one Dot over blocks. Both operands of a Dot are Loads of
-    // 8-bit or 16-bit floats. Two products are of one kind and have the same extents, and an
-    // operand
-    // that is the same but for their own variables; their other operands are columns of one matrix.
-    // Each Dot depends on all the store's variables. Only a temporary's store has a condition, so
-    // the elements that it excludes may be written too.
+    // 8-bit or 16-bit floats. Two products are of one kind, have the same extents, and share an
+    // operand but for their own variables; their other operands are columns of one matrix. Each Dot
+    // depends on all the store's variables. Only a temporary's store has a condition, so the
+    // elements that it excludes may be written too.
     //
-    // Such a Fold, of b, has no condition. Its Dot, of k, has an extent B that is a multiple of
-    // 128.
+    // Such a Fold, of b, has no condition. The extent B of its Dot, of k, is a multiple of 128.
     // Each Load has the index B * b + k on an axis of one static size, which the blocks just cover,
     // and uses b nowhere else. The rest of the Fold's terms is any scalar expression.
     Dot,

@@ -67,7 +67,7 @@ class BoundsChecker {
     if (!traits_[id].data || !visited_.emplace(id, facts).second) return;
     spend(1, store_->span);
     const Node node = program_[id];
-    if (node.op == Op::Select || (is_reduction(node.op) && node.op != Op::Dot)) {
+    if (is_conditional(node.op)) {
       const NodeId test = node.operands[0];
       visit(test, facts);
       visit(node.operands[1], with(facts, test));

@@ -1,6 +1,7 @@
-// The functions that are operations of the core IR.
+// The functions that are operations of the core IR, and the names of the reductions.
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 
 #include "language/ir.h"
@@ -23,6 +24,13 @@ constexpr const Builtin* find_builtin(std::string_view name) {
     if (builtin.name == name) return &builtin;
   }
   return nullptr;
+}
+
+// `max` and `min` are reductions too, where a variable follows.
+inline constexpr std::string_view kReductions[] = {"sum", "fold", "dot", "top"};
+
+constexpr bool names_reduction(std::string_view name) {
+  return std::ranges::count(kReductions, name) > 0;
 }
 
 }  // namespace isobit::language

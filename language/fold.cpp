@@ -83,7 +83,7 @@ int64_t apply_integer(Op op, int64_t a, int64_t b) {
 }
 
 std::optional<NodeId> fold(Program& program, const Node& node) {
-  if (node.op < Op::Add || node.op > Op::Select) return std::nullopt;
+  if (!is_arithmetic(node.op)) return std::nullopt;
   const NodeId a = node.operands.front();
   const NodeId b = node.operands.back();
   const auto value_a = program.constant(a);

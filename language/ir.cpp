@@ -39,7 +39,7 @@ Type result_type(const Program& program, Op op, const std::vector<NodeId>& opera
       return {class_of(program[operands[0]].type.dtype) == DTypeClass::Float ? Type::Float
                                                                              : Type::Int};
     default:
-      ISOBIT_ASSERT(op >= Op::Add && op <= Op::Select);
+      ISOBIT_ASSERT(is_arithmetic(op));
       return program[operands.back()].type;
   }
 }
@@ -96,7 +96,7 @@ int64_t Program::evaluate(NodeId extent, std::span<const int64_t> dyn) const {
   const Node& node = nodes_[extent];
   if (node.op == Op::Const) return node.value;
   if (node.op == Op::Size) return dyn[node.value];
-  ISOBIT_ASSERT(node.op >= Op::Add && node.op <= Op::Select);
+  ISOBIT_ASSERT(is_arithmetic(node.op));
   const int64_t first = evaluate(node.operands[0], dyn);
   if (node.op == Op::Select) return evaluate(node.operands[first != 0 ? 1 : 2], dyn);
   return apply_integer(node.op, first,
@@ -107,9 +107,13 @@ bool Program::depends_on(NodeId id, VarId variable) const {
   return std::ranges::binary_search(free_[id], variable);
 }
 
+bool Program::is_variable(NodeId id, VarId variable) const {
+  return nodes_[id].op == Op::Var && nodes_[id].value == variable;
+}
+
 bool is_scatter(const Program& program, const Store& store) {
   return !std::ranges::equal(store.indices, store.variables, [&](NodeId index, VarId variable) {
-    return program[index].op == Op::Var && program[index].value == variable;
+    return program.is_variable(index, variable);
   });
 }
 
@@ -133,6 +137,22 @@ std::vector<NodeId> reachable(const Program& program, std::span<const NodeId> ro
   }
   std::ranges::sort(found);
   return found;
+}
+
+std::vector<NodeId> roots_of(const Store& store) {
+  std::vector<NodeId> roots{store.condition};
+  roots.insert(roots.end(), store.indices.begin(), store.indices.end());
+  roots.push_back(store.value);
+  return roots;
+}
+
+std::vector<NodeId> loads_of(const Program& program, const Store& store,
+                             std::optional<TensorId> tensor) {
+  std::vector<NodeId> loads = reachable(program, roots_of(store));
+  std::erase_if(loads, [&](NodeId id) {
+    return program[id].op != Op::Load || (tensor && program[id].value != *tensor);
+  });
+  return loads;
 }
 
 NodeId substitute(Program& program, NodeId root, const std::unordered_map<VarId, NodeId>& values) {

@@ -67,7 +67,12 @@ enum class Op : uint8_t {
   Dot,    // Operands (a, b): Elements of one float dtype. The Float that the matrix unit gives.
 };
 
+constexpr bool is_arithmetic(Op op) { return op >= Op::Add && op <= Op::Select; }
 constexpr bool is_reduction(Op op) { return op >= Op::Sum; }
+// Whether the first operand is a condition that decides which of the others are evaluated.
+constexpr bool is_conditional(Op op) {
+  return op == Op::Select || (is_reduction(op) && op != Op::Dot);
+}
 
 struct Node {
   Op op = Op::Const;
@@ -157,6 +162,7 @@ class Program {
   // The variables that a node depends on and doesn't itself bind, ascending.
   const std::vector<VarId>& free_variables(NodeId id) const { return free_[id]; }
   bool depends_on(NodeId id, VarId variable) const;
+  bool is_variable(NodeId id, VarId variable) const;
 
  private:
   std::vector<Node> nodes_;
@@ -171,6 +177,13 @@ bool is_masked(const Program& program, const Node& node);
 
 // Every node that the roots reach, ascending. It doesn't follow a Let into its body.
 std::vector<NodeId> reachable(const Program& program, std::span<const NodeId> roots);
+
+// The condition, the indices and the value, in that order.
+std::vector<NodeId> roots_of(const Store& store);
+
+// The Loads that those reach, ascending: all of them, or those of one tensor.
+std::vector<NodeId> loads_of(const Program& program, const Store& store,
+                             std::optional<TensorId> tensor = std::nullopt);
 
 // `root` with variables replaced by expressions. Reductions that change get fresh variables.
 NodeId substitute(Program& program, NodeId root, const std::unordered_map<VarId, NodeId>& values);

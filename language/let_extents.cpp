@@ -83,7 +83,7 @@ class ExtentFinder {
     if (node.op == Op::Var) {
       return Interval{number(0), apply(Op::Sub, *program_.variables[node.value].extent, number(1))};
     }
-    if (node.op < Op::Add || node.op > Op::Select) return std::nullopt;
+    if (!is_arithmetic(node.op)) return std::nullopt;
     const auto a = interval(node.operands[node.op == Op::Select ? 1 : 0]);
     const auto b = interval(node.operands.back());
     if (b && node.op == Op::Mod) return Interval{number(0), apply(Op::Sub, b->high, number(1))};

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "isobit/tensor.h"
+#include "language/builtins.h"
 #include "language/lexer.h"
 #include "language/limits.h"
 #include "support/error.h"
@@ -298,9 +299,7 @@ class Parser {
 
   // `max` and `min` are also functions of two values.
   bool starts_reduction(std::string_view name) const {
-    if (name != "max" && name != "min") {
-      return name == "sum" || name == "fold" || name == "dot" || name == "top";
-    }
+    if (name != "max" && name != "min") return names_reduction(name);
     const std::string_view after = peek(1).text;
     return peek().kind == Token::Name && (after == ":" || after == "<" || after == "where");
   }

@@ -168,7 +168,7 @@ class Resolver {
     if (scope_.contains(call.text)) {
       fail_at(source_, call.span, problem, "index a tensor or a let with square brackets");
     }
-    std::vector<std::string_view> known{"sum", "fold", "dot", "top"};
+    std::vector<std::string_view> known(std::begin(kReductions), std::end(kReductions));
     for (const Builtin& builtin : kBuiltins) known.push_back(builtin.name);
     for (const DTypeInfo& info : kDTypes) known.push_back(info.name);
     for (const Library* library = &library_; library != nullptr; library = library->prelude.get()) {
@@ -235,8 +235,7 @@ class Resolver {
 };
 
 bool is_reserved(std::string_view name) {
-  return find_builtin(name) != nullptr || dtype_named(name) || name == "sum" || name == "fold" ||
-         name == "dot" || name == "top";
+  return find_builtin(name) != nullptr || dtype_named(name) || names_reduction(name);
 }
 
 }  // namespace

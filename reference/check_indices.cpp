@@ -27,10 +27,6 @@ void include(Deciders& deciders, const Variables& variables) {
   deciders->insert(variables.begin(), variables.end());
 }
 
-bool is_guarded(const Node& node) {
-  return node.op == Op::Select || (is_reduction(node.op) && node.op != Op::Dot);
-}
-
 class IndexChecker {
  public:
   explicit IndexChecker(const Call& call)
@@ -84,7 +80,7 @@ class IndexChecker {
   }
 
   bool guards_a_check(const Node& node) const {
-    return is_guarded(node) && of_access(std::span(node.operands).subspan(1), 0).has_value();
+    return is_conditional(node.op) && of_access(std::span(node.operands).subspan(1), 0).has_value();
   }
 
   Word value_of(NodeId id) { return evaluator_.evaluate(id)[0]; }

@@ -1,6 +1,7 @@
 #include "support/files.h"
 
 #include <fcntl.h>
+#include <glob.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -132,6 +133,23 @@ void append_line(const std::string& path, std::string_view line) {
                        ::pwrite(file.number(), line.data(), 1, start) == 1 &&
                        write_all(file, "\n") && ::close(file.release()) == 0;
   if (!written) fail_to_write(path, errno);
+}
+
+std::vector<std::string> matching_files(const std::string& folder, std::string_view pattern) {
+  std::string full;
+  for (const char c : folder) {
+    if (std::string_view("*?[\\").find(c) != std::string_view::npos) full += '\\';
+    full += c;
+  }
+  full.append("/").append(pattern);
+  glob_t found{};
+  std::vector<std::string> paths;
+  if (glob(full.c_str(), 0, nullptr, &found) == 0) {
+    paths.assign(std::reverse_iterator(found.gl_pathv + found.gl_pathc),
+                 std::reverse_iterator(found.gl_pathv));
+  }
+  globfree(&found);
+  return paths;
 }
 
 void make_folder(const std::string& path, unsigned mode) {

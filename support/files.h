@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace isobit {
 
@@ -30,6 +31,9 @@ void append_to_file(const std::string& path, std::string_view header, std::strin
 // readers can pass over one that is being written or whose writer was killed. The caller holds the
 // file's lock. Throws as write_file() does.
 void append_line(const std::string& path, std::string_view line);
+
+// The files that match a shell pattern, in descending order, so that the newest version is first.
+std::vector<std::string> matching_files(const std::string& folder, std::string_view pattern);
 
 // Makes a folder and its parents if it can. If it can't, a write there gives the error.
 void make_folder(const std::string& path, unsigned mode = 0777);

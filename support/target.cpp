@@ -10,17 +10,18 @@ namespace {
 
 constexpr int kKiB = 1024;
 
+// The peaks are the ratings of an A100, an H100 SXM, a B200, one die of an MI250X and an MI300X.
 constexpr Target kTargets[] = {
     {"host", Vendor::Host, 0, MatrixUnit::Portable, 1, 0, 1},
-    {"sm_80", Vendor::Nvidia, 80, MatrixUnit::Ampere, 32, 163 * kKiB, 108},
-    {"sm_86", Vendor::Nvidia, 86, MatrixUnit::Ampere, 32, 99 * kKiB, 84},
-    {"sm_89", Vendor::Nvidia, 89, MatrixUnit::Ampere, 32, 99 * kKiB, 142},
-    {"sm_90a", Vendor::Nvidia, 90, MatrixUnit::Hopper, 32, 227 * kKiB, 132},
-    {"sm_100", Vendor::Nvidia, 100, MatrixUnit::Blackwell, 32, 227 * kKiB, 148},
-    {"sm_120", Vendor::Nvidia, 120, MatrixUnit::Blackwell, 32, 99 * kKiB, 170},
-    {"gfx90a", Vendor::Amd, 0x90a, MatrixUnit::Cdna2, 64, 64 * kKiB, 110},
-    {"gfx942", Vendor::Amd, 0x942, MatrixUnit::Cdna3, 64, 64 * kKiB, 304},
-    {"gfx950", Vendor::Amd, 0x950, MatrixUnit::Portable, 64, 160 * kKiB, 256},
+    {"sm_80", Vendor::Nvidia, 80, MatrixUnit::Ampere, 32, 163 * kKiB, 108, 312.0 / 108, 70},
+    {"sm_86", Vendor::Nvidia, 86, MatrixUnit::Ampere, 32, 99 * kKiB, 84, 0, 71},
+    {"sm_89", Vendor::Nvidia, 89, MatrixUnit::Ampere, 32, 99 * kKiB, 142, 0, 81},
+    {"sm_90a", Vendor::Nvidia, 90, MatrixUnit::Hopper, 32, 227 * kKiB, 132, 989.0 / 132, 80},
+    {"sm_100", Vendor::Nvidia, 100, MatrixUnit::Blackwell, 32, 227 * kKiB, 148, 2250.0 / 148, 86},
+    {"sm_120", Vendor::Nvidia, 120, MatrixUnit::Blackwell, 32, 99 * kKiB, 170, 0, 87},
+    {"gfx90a", Vendor::Amd, 0x90a, MatrixUnit::Cdna2, 64, 64 * kKiB, 110, 191.5 / 110, 6},
+    {"gfx942", Vendor::Amd, 0x942, MatrixUnit::Cdna3, 64, 64 * kKiB, 304, 1307.0 / 304, 6},
+    {"gfx950", Vendor::Amd, 0x950, MatrixUnit::Portable, 64, 160 * kKiB, 256, 0, 7},
 };
 
 }  // namespace

@@ -18,9 +18,13 @@ struct Target {
   Vendor vendor = Vendor::Host;
   int version = 0;  // 90 for sm_90a
   MatrixUnit unit = MatrixUnit::Portable;
-  int wave = 1;           // Threads that run in lockstep.
-  int shared_bytes = 0;   // The most shared memory that one block may have.
-  int processors = 1;     // SMs, CUs or cores: a typical count, until a device sets its own.
+  int wave = 1;          // Threads that run in lockstep.
+  int shared_bytes = 0;  // The most shared memory that one block may have.
+  int processors = 1;    // SMs, CUs or cores: a typical count, until a device sets its own.
+  // The dense bf16 peak of one processor, in TFLOP/s. 0 if it isn't known.
+  double matrix_teraflops = 0;
+  // The oldest that has all that we use of it: PTX ISA 8.0 as 80, or ROCm's major version.
+  int oldest_toolchain = 0;
   bool emulated = false;  // GPU schedules, compiled for the host. See codegen/emulation.h.
 
   bool is_gpu() const { return vendor != Vendor::Host; }

@@ -27,18 +27,6 @@ Coverage coverage_of(const HostTensor& indices, int64_t extent) {
           static_cast<double>(named.size()) / indices.view().elements()};
 }
 
-double matrix_flops_per_microsecond(const Target& target) {
-  // The rated dense bf16 TFLOP/s of an A100, H100 SXM, B200, one die of an MI250X and an MI300X,
-  // over their processors.
-  static const std::map<std::string_view, double> peaks{{"sm_80", 312.0 / 108},
-                                                        {"sm_90a", 989.0 / 132},
-                                                        {"sm_100", 2250.0 / 148},
-                                                        {"gfx90a", 191.5 / 110},
-                                                        {"gfx942", 1307.0 / 304}};
-  const auto found = peaks.find(target.name);
-  return found == peaks.end() ? 0 : found->second * target.processors * 1e6;
-}
-
 }  // namespace
 
 Demand demand_of(const Fixture& fixture, std::span<const HostTensor* const> values) {
@@ -64,7 +52,7 @@ Demand demand_of(const Fixture& fixture, std::span<const HostTensor* const> valu
 }
 
 double floor_microseconds(Demand demand, const Target& target, double bytes_per_microsecond) {
-  const double peak = matrix_flops_per_microsecond(target);
+  const double peak = target.matrix_teraflops * target.processors * 1e6;
   return std::max(demand.bytes / bytes_per_microsecond, peak > 0 ? demand.matrix_flops / peak : 0);
 }
 

@@ -25,12 +25,6 @@ int64_t extent_of(const Program& program, VarId variable, std::span<const int64_
   return extent ? program.evaluate(*extent, dyn) : 1;
 }
 
-std::vector<NodeId> roots_of(const language::Store& store) {
-  std::vector<NodeId> roots = store.indices;
-  roots.insert(roots.end(), {store.condition, store.value});
-  return roots;
-}
-
 class Analysis {
  public:
   Analysis(const Program& program, std::span<const int64_t> dyn)

@@ -42,16 +42,6 @@ bool can_unroll(const Program& program, const Store& store) {
 
 }  // namespace
 
-std::vector<NodeId> loads_of(const Program& program, const Store& store,
-                             language::TensorId tensor) {
-  std::vector<NodeId> roots = store.indices;
-  roots.insert(roots.end(), {store.value, store.condition});
-  std::vector<NodeId> nodes = language::reachable(program, roots);
-  std::erase_if(
-      nodes, [&](NodeId id) { return program[id].op != Op::Load || program[id].value != tensor; });
-  return nodes;
-}
-
 const Stage* sole_reader(const Plan& plan, int stage) {
   if (stage + 1 == std::ssize(plan.stages)) return nullptr;
   const Program& program = plan.program;

@@ -15,9 +15,6 @@ struct Combine {
   std::vector<language::NodeId> loads;     // Where it reads the Dot stage's results.
 };
 
-std::vector<language::NodeId> loads_of(const language::Program& program,
-                                       const language::Store& store, language::TensorId tensor);
-
 // The Map stage after a Dot stage, if the two can be one step: nothing else reads the products,
 // which then never reach memory, and they read nothing that it writes while other blocks still
 // work.

@@ -53,16 +53,6 @@ Processor host_processor() {
   return host;
 }
 
-// The oldest PTX that knows all that we use of the architecture, so that the most drivers load it.
-int ptx_version(int architecture) {
-  constexpr std::pair<int, int> kFirstVersions[] = {{120, 87}, {100, 86}, {90, 80},
-                                                    {89, 81},  {87, 74},  {86, 71}};
-  for (const auto& [first, version] : kFirstVersions) {
-    if (architecture >= first) return version;
-  }
-  return 70;
-}
-
 Vendor vendor_of_code(const Target& target) {
   return target.emulated ? Vendor::Host : target.vendor;
 }
@@ -70,7 +60,8 @@ Vendor vendor_of_code(const Target& target) {
 Processor processor_of(const Target& target) {
   const std::string name(target.name);
   if (vendor_of_code(target) == Vendor::Nvidia) {
-    return {"nvptx64-nvidia-cuda", name, fmt::format("+ptx{}", ptx_version(target.version))};
+    // The older the PTX, the more drivers load it.
+    return {"nvptx64-nvidia-cuda", name, fmt::format("+ptx{}", target.oldest_toolchain)};
   }
   // v_fma_mix would stand in for a product that is narrowed to f16, and it turns -0 into +0.
   if (vendor_of_code(target) == Vendor::Amd) return {"amdgcn-amd-amdhsa", name, "-fma-mix-insts"};

@@ -2,25 +2,17 @@
 
 #include <algorithm>
 
-#include "codegen/map/nest.h"
 #include "support/arithmetic.h"
 
 namespace isobit::codegen::map {
 namespace {
 
 using language::NodeId;
-using language::Op;
 using language::Program;
 using language::Store;
 using language::TensorId;
 
 constexpr int kLocalAlignment = 16;
-
-std::vector<NodeId> loads_of(const Program& program, const Store& store) {
-  std::vector<NodeId> loads = language::reachable(program, roots_of(store));
-  std::erase_if(loads, [&](NodeId id) { return program[id].op != Op::Load; });
-  return loads;
-}
 
 void keep_at_most(std::vector<NodeId>& leading, size_t count) {
   leading.resize(std::min(leading.size(), count));

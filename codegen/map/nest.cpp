@@ -11,13 +11,6 @@ using language::NodeId;
 using language::Op;
 using language::VarId;
 
-std::vector<NodeId> roots_of(const language::Store& store) {
-  std::vector<NodeId> roots{store.condition};
-  roots.insert(roots.end(), store.indices.begin(), store.indices.end());
-  roots.push_back(store.value);
-  return roots;
-}
-
 bool jumps_with(const language::Program& program, std::span<const NodeId> indices, VarId variable) {
   if (indices.empty()) return false;
   const auto varies = [&](NodeId id) { return program.depends_on(id, variable); };

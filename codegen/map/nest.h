@@ -95,9 +95,6 @@ class Nest {
   std::unordered_map<language::NodeId, Placement> placements_;
 };
 
-// The condition, the indices and the value.
-std::vector<language::NodeId> roots_of(const language::Store& store);
-
 // Whether neighbouring values of the variable reach elements that are far apart.
 bool jumps_with(const language::Program& program, std::span<const language::NodeId> indices,
                 language::VarId variable);

@@ -16,10 +16,6 @@ using language::VarId;
 constexpr language::Type kInt{language::Type::Int};
 constexpr language::Type kTicket{language::Type::Element, DType::I64};
 
-bool is_variable(const Program& program, NodeId index, VarId variable) {
-  return program[index].op == Op::Var && program[index].value == variable;
-}
-
 // Drops each variable that only runs along an axis: the same writer wins all along it.
 Store without_bystanders(const Program& program, Store store, std::vector<NodeId>& shape) {
   for (int axis = static_cast<int>(store.indices.size()) - 1; axis >= 0; --axis) {
@@ -36,8 +32,7 @@ Store without_bystanders(const Program& program, Store store, std::vector<NodeId
 }
 
 NodeId wins_by_scan(Program& program, const Store& store, VarId own) {
-  const auto rival = static_cast<VarId>(program.variables.size());
-  program.variables.push_back({"rival", program.variables[own].extent});
+  const VarId rival = program.add_variable({"rival", program.variables[own].extent});
   const NodeId other = program.variable(rival);
   NodeId meets = language::substitute(program, store.condition, {{own, other}});
   for (const NodeId index : store.indices) {
@@ -81,7 +76,7 @@ std::vector<VarId> rival_variables(const Program& program, const Store& store) {
   std::vector<VarId> rivals = store.variables;
   std::erase_if(rivals, [&](VarId variable) {
     return std::ranges::any_of(store.indices,
-                               [&](NodeId index) { return is_variable(program, index, variable); });
+                               [&](NodeId index) { return program.is_variable(index, variable); });
   });
   return rivals;
 }

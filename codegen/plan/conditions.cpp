@@ -28,8 +28,7 @@ Guards with(const Program& program, Guards guards, NodeId condition) {
 
 Guards guards_of_operand(Program& program, NodeId id, size_t position, const Guards& guards) {
   const Op op = program[id].op;
-  const bool conditional = op == Op::Select || (is_reduction(op) && op != Op::Dot);
-  if (!conditional || position == 0) return guards;
+  if (!is_conditional(op) || position == 0) return guards;
   const NodeId condition = program[id].operands[0];
   const bool otherwise = op == Op::Select && position == 2;
   return with(program, guards, otherwise ? program.apply(Op::Not, {condition}) : condition);

@@ -15,12 +15,6 @@ using language::Type;
 
 constexpr int64_t kLargeSize = 4096;
 
-std::vector<NodeId> roots_of(const Store& store) {
-  std::vector<NodeId> roots = store.indices;
-  roots.insert(roots.end(), {store.condition, store.value});
-  return roots;
-}
-
 // The store's variables over which the node repeats, unless it depends on a reduction's.
 std::optional<std::span<const VarId>> loops_around(const Program& program, const Store& store,
                                                    NodeId id) {

@@ -8,7 +8,8 @@ namespace isobit::codegen::plan {
 // Inlines each let, or stores it if a Dot needs that or its reductions would be recomputed.
 void resolve_lets(language::Program& program);
 
-// Turns a `where` that keeps the last block of a Fold's Dot inside its axis into checked loads.
+// Turns a `where` that keeps the last block of a Fold's Dot inside its axis into checked loads,
+// and a Fold of no terms into zero.
 void unmask_block_dots(language::Program& program);
 
 // Moves unnamed values into temporaries, until each store fits a Stage and recomputes no reduction.

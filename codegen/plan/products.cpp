@@ -47,9 +47,7 @@ std::optional<size_t> block_axis(const Program& program, NodeId operand, const B
   };
   if (std::ranges::count_if(node.operands, moves) != 1) return std::nullopt;
   const auto is = [&](VarId variable) {
-    return [&, variable](NodeId id) {
-      return program[id].op == Op::Var && program[id].value == variable;
-    };
+    return [&, variable](NodeId id) { return program.is_variable(id, variable); };
   };
   const auto is_length = [&](NodeId id) { return program.constant(id) == blocks.length; };
   const auto is_start = [&](NodeId id) {

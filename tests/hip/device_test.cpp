@@ -3,12 +3,12 @@
 
 #include <array>
 
-#include "codegen/nvidia_search.h"
 #include "isobit/kernel.h"
 #include "isobit/system.h"
 #include "runtime/device.h"
 #include "support/environment.h"
 #include "support/error.h"
+#include "support/files.h"
 #include "tests/common/process.h"
 #include "tests/common/scratch.h"
 #include "tests/hip/stand_in.h"
@@ -159,7 +159,7 @@ std::optional<std::string> include_folder_with(const std::string& header) {
   for (const auto& [root, folder] : std::map<std::string, std::string>{
            {text_variable("ROCM_PATH").value_or("/opt/rocm"), "include"},
            {text_variable("VIRTUAL_ENV").value_or(".venv"), triton}}) {
-    const auto headers = codegen::matching_files(root, fmt::format("{}/hip/{}", folder, header));
+    const auto headers = matching_files(root, fmt::format("{}/hip/{}", folder, header));
     if (!headers.empty()) return std::filesystem::path(headers[0]).parent_path().parent_path();
   }
   return std::nullopt;

@@ -3,7 +3,6 @@
 #include <set>
 
 #include "cache/bundle.h"
-#include "codegen/nvidia_search.h"
 #include "isobit/bundle.h"
 #include "runtime/backend.h"
 #include "runtime/pipeline.h"
@@ -114,7 +113,7 @@ std::optional<runtime::ScheduleChoice> shipped_choice(const cache::TableEntry& e
 
 // A change to the prelude, to a shipped kernel or to a route's knobs can strand a table's entries.
 TEST_F(Tables, TheShippedOnesStillServeTheShippedKernels) {
-  const std::vector<std::string> files = codegen::matching_files("tuner/tables", "*.jsonl");
+  const std::vector<std::string> files = matching_files("tuner/tables", "*.jsonl");
   ASSERT_FALSE(files.empty());
   for (const std::string& file : files) {
     const cache::Table table = cache::Table::read(file);

@@ -190,7 +190,7 @@ TEST_F(KernelApi, DumpsAndLogsEvenWhenTheCodeIsCached) {
   activation(88).expect_exact();
   EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("D=88 F=bf16 T=3 on cpu: map"));
   for (const char* pattern : {"*.ir", "*.mlir", "*.ll"}) {
-    EXPECT_EQ(codegen::matching_files(path("dump/here"), pattern).size(), 1) << pattern;
+    EXPECT_EQ(matching_files(path("dump/here"), pattern).size(), 1) << pattern;
   }
 }
 
