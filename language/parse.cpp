@@ -3,7 +3,6 @@
 
 #include "language/declare.h"
 #include "language/definition.h"
-#include "language/limits.h"
 #include "language/parser.h"
 #include "language/resolve.h"
 #include "support/error.h"
@@ -11,33 +10,15 @@
 namespace isobit::language {
 namespace {
 
-// Drops a byte-order mark, and ends every line with a line feed.
-std::string normalize(std::string_view text) {
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-  std::string result;
-  char previous = 0;
-  for (const char c : text) {
-    if (c != '\n' || previous != '\r') result += c == '\r' ? '\n' : c;
-    previous = c;
-  }
-  return result;
-}
-
 std::shared_ptr<const Library> parse_prelude(std::string_view text) {
-  const Source source{"<prelude>", normalize(text)};
+  const Source source = normalized({"<prelude>", std::string(text)});
   return resolve(source, parse_file(source).functions, nullptr);
 }
 
 }  // namespace
 
 std::vector<Definition> parse(Source source, std::string_view prelude) {
-  if (source.text.size() > kMaxSourceBytes) {
-    fail(ErrorKind::Compile, "{} has {} bytes, but kernel text may have {}; split it",
-         source.origin, source.text.size(), kMaxSourceBytes);
-  }
-  source.text = normalize(source.text);
-  const auto shared = std::make_shared<const Source>(std::move(source));
+  const auto shared = std::make_shared<const Source>(normalized(std::move(source)));
   FileSyntax file = parse_file(*shared);
   const auto library = resolve(*shared, std::move(file.functions), parse_prelude(prelude));
   if (file.kernels.empty()) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "language/limits.h"
 #include "support/error.h"
 
 namespace isobit::language {
@@ -24,6 +25,23 @@ std::string printable(std::string_view text) {
 }
 
 }  // namespace
+
+Source normalized(Source source) {
+  std::string_view text = source.text;
+  if (text.size() > kMaxSourceBytes) {
+    fail(ErrorKind::Compile, "{} has {} bytes, but kernel text may have {}; split it",
+         source.origin, text.size(), kMaxSourceBytes);
+  }
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  Source result{std::move(source.origin)};
+  char previous = 0;
+  for (const char c : text) {
+    if (c != '\n' || previous != '\r') result.text += c == '\r' ? '\n' : c;
+    previous = c;
+  }
+  return result;
+}
 
 void fail_at(const Source& source, Span span, std::string_view problem, std::string_view remedy) {
   const std::string_view text = source.text;

@@ -12,6 +12,10 @@ struct Source {
   std::string text;
 };
 
+// Drops a byte-order mark, and ends every line with a line feed, as the lexer needs. Throws
+// ErrorKind::Compile if the text is too long.
+Source normalized(Source source);
+
 // Bytes of a kernel's own source. Code inlined from the prelude has the span of its call.
 struct Span {
   uint32_t offset = 0;

@@ -43,7 +43,7 @@ std::string let_for(const language::ParameterSyntax& parameter, float value) {
 }  // namespace
 
 std::string with_constant(std::string_view source, std::string_view input, float value) {
-  const language::Source file{"<source>", std::string(source)};
+  const language::Source file = language::normalized({"<source>", std::string(source)});
   const std::vector<language::KernelSyntax> kernels = language::parse_file(file).kernels;
   if (kernels.size() != 1) {
     fail(ErrorKind::Argument, "a constant needs a text with one kernel, not {}", kernels.size());

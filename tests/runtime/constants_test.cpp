@@ -30,6 +30,14 @@ TEST(Constants, ReplaceInputsOfAnyRankAndPlace) {
   EXPECT_THAT(y, ElementsAre(3.0F, -0.1F + 3));
 }
 
+TEST(Constants, TakeTextAsKernelsDo) {
+  std::string saved = "\xef\xbb\xbf";
+  for (const char c : kSource) saved += c == '\n' ? "\r\n" : std::string(1, c);
+  EXPECT_EQ(with_constant(saved, "scale", 2), with_constant(kSource, "scale", 2));
+  EXPECT_THAT([] { with_constant(std::string(1 << 20, ' '), "x", 1); },
+              ThrowsMessage<Error>(HasSubstr("kernel text may have")));
+}
+
 TEST(Constants, NeedOneKernelWithThatInput) {
   EXPECT_THAT([] { with_constant(kSource, "y", 1); },
               ThrowsMessage<Error>(HasSubstr("k: it has no input 'y'")));
