@@ -20,7 +20,11 @@ Names names_used_as_types(const KernelSyntax& kernel) {
   };
   for (const ParameterSyntax& parameter : kernel.parameters) names.insert(parameter.type.text);
   for (const LetSyntax& let : kernel.lets) for_each_part(let.body, note_call);
-  for (const StoreSyntax& store : kernel.stores) for_each_part(store.value, note_call);
+  for (const StoreSyntax& store : kernel.stores) {
+    for (const Expr* part : {&store.target, &store.value, &store.condition}) {
+      for_each_part(*part, note_call);
+    }
+  }
   return names;
 }
 

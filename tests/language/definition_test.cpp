@@ -59,6 +59,14 @@ TEST(Signature, DescribesTheDeclaration) {
   EXPECT_EQ(signature.parameters[2].role, Role::Output);
 }
 
+TEST(Signature, ACastAnywhereMakesItsNameAType) {
+  const std::vector<Definition> kernels = parse({"k.kern",
+                                                 "kernel k<I, C>(x: f32[N], inout y: f32[N]) {"
+                                                 "  y[I(x[n])] = x[n] where C(x[n]) > 0 }"},
+                                                "");
+  EXPECT_EQ(kernels[0].signature.type_parameters, (std::vector<std::string>{"I", "C"}));
+}
+
 TEST(Source, ReadsAlikeWithAByteOrderMarkAndAnyLineEnding) {
   const Definition clean = shipped("moe");
   for (const std::string_view ending : {"\r\n", "\r"}) {
