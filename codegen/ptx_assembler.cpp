@@ -124,12 +124,14 @@ std::string run_ptxas(const std::string& program, std::string_view ptx, const Ta
   const MemoryFile input(ptx);
   const MemoryFile output;
   const MemoryFile errors;
-  if (!run_program(
-          {program, fmt::format("-arch={}", target.name), "-o", output.path(), input.path()},
-          errors)) {
+  const bool succeeded = run_program(
+      {program, fmt::format("-arch={}", target.name), "-o", output.path(), input.path()}, errors);
+  std::string cubin = output.bytes();
+  // A process that ignores SIGCHLD never learns its children's statuses.
+  if (!succeeded || cubin.empty()) {
     fail(ErrorKind::Environment, "{} can't assemble the kernel: {}", program, errors.bytes());
   }
-  return output.bytes();
+  return cubin;
 }
 
 std::optional<std::string> assemble_ptx(std::string_view ptx, const Target& target) {

@@ -205,6 +205,8 @@ TEST_F(KernelApi, EmitsStagesWithNoGpu) {
   EXPECT_THAT([&] { emit("sm_80", "source"); }, fails_with(ErrorKind::Argument, "no source stage"));
   EXPECT_THAT([&] { emit("sm_80", "sass"); }, fails_with(ErrorKind::Argument, "ir, mlir"));
 
+  EXPECT_THAT([&] { codegen::run_ptxas("/bin/true", "", find_target("sm_80")); },
+              fails_with(ErrorKind::Environment, "can't assemble"));
   const auto programs = codegen::program_candidates("ptxas");
   if (programs.empty()) GTEST_SKIP() << "there is no ptxas";
   EXPECT_THAT(emit("sm_80", "cubin"), StartsWith("\177ELF"));
