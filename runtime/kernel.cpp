@@ -8,6 +8,7 @@
 #include "runtime/listings.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/fork_barrier.h"
 #include "support/text.h"
 #include "templates/templates.h"
 
@@ -144,6 +145,7 @@ void Kernel::launch(std::span<const TensorView> arguments, void* stream,
 
 std::vector<Artifact> Kernel::compile(const Bindings& bindings, std::string_view target,
                                       Emit emit) const {
+  const ForkBarrier barrier;
   Bindings all = merged(signature(), state_->bindings(), bindings);
   for (const std::string& name : signature().dyn_sizes) all.sizes.emplace(name, kUsualDynSize);
   const runtime::Specialization specialization =

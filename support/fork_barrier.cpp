@@ -37,7 +37,9 @@ void in_child() {
 }  // namespace
 
 ForkBarrier::ForkBarrier() {
-  const std::lock_guard lock(forking);
+  // A fork that has begun is waiting for this thread's outer barrier, if it has one.
+  std::unique_lock lock(forking, std::defer_lock);
+  if (own_barriers == 0) lock.lock();
   ++barriers;
   ++own_barriers;
 }

@@ -3,7 +3,7 @@
 
 namespace isobit {
 
-// While one lives, fork() in any other thread waits. They must not nest.
+// While one lives, fork() in any other thread waits.
 class ForkBarrier {
  public:
   ForkBarrier();

@@ -10,6 +10,7 @@
 #include "runtime/kernel_state.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/fork_barrier.h"
 #include "support/formats.h"
 #include "support/text.h"
 #include "support/thread_pool.h"
@@ -135,6 +136,7 @@ BundleSummary write_bundle(const std::string& path, const Workload& workload,
     fail(ErrorKind::Argument, "a bundle needs at least one kernel and one target");
   }
   refuse_to_overwrite_newer(path);
+  const ForkBarrier barrier;
   Packer packer;
   for (const std::string& target : with_tuned_skus(targets)) {
     for (const Case& item : workload) {

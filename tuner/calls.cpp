@@ -5,6 +5,7 @@
 #include "runtime/kernel_state.h"
 #include "support/environment.h"
 #include "support/error.h"
+#include "support/fork_barrier.h"
 #include "tuner/tasks.h"
 
 namespace isobit {
@@ -24,6 +25,7 @@ runtime::Binding bind_with_data(const Kernel& kernel, std::span<const TensorView
 
 Result tune(const Kernel& kernel, std::span<const TensorView> arguments,
             const TaskOptions& options) {
+  const ForkBarrier barrier;
   tuner::Workbench workbench(runtime::open_device(bind_with_data(kernel, arguments).device));
   return tuner::perform(Task::Tune, tuner::subject_of(kernel, arguments, workbench.device.target()),
                         options, workbench);

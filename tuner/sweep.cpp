@@ -6,6 +6,7 @@
 #include <list>
 
 #include "cache/table.h"
+#include "support/fork_barrier.h"
 #include "tuner/worker.h"
 
 namespace isobit::tuner {
@@ -29,6 +30,7 @@ class Sweep {
     for (size_t index = 0; index < workload_.size() && Clock::now() < deadline_; ++index) {
       Monitor monitor;
       if (options_.on_progress) monitor.progress = std::bind_front(options_.on_progress, index);
+      const ForkBarrier barrier;
       finish(index, run_case(workload_[index], options_, workbench, monitor));
     }
     return std::move(results_);

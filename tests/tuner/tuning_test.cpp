@@ -8,10 +8,12 @@
 #include <csignal>
 #include <fstream>
 #include <random>
+#include <thread>
 
 #include "runtime/pipeline.h"
 #include "support/files.h"
 #include "tests/common/failure.h"
+#include "tests/common/forked.h"
 #include "tests/emulator/emulated_device.h"
 #include "tests/tuner/rigged_device.h"
 #include "tuner/lookahead.h"
@@ -263,6 +265,15 @@ TEST_F(Calls, TuningOnACallersTensorsLeavesThemAloneAndServesThatCall) {
   EXPECT_FALSE(result.has_fault());
   EXPECT_THAT(y_, ElementsAre(10, 20, -1, 30, 40, -1));
   EXPECT_EQ(add_.prepare(arguments_).origin, "tuned");
+}
+
+TEST_F(Calls, AForkWaitsForAnotherThreadsTuning) {
+  const Kernel subtract = Kernel::from_source(R"(
+      kernel subtract(x: f32[dyn T, D], inout y: f32[T, D]) { y[t, d] = y[t, d] - x[t, d] })");
+  const int64_t compiles = counter("compiles");
+  const std::jthread tuner([&] { tune(subtract, arguments_); });
+  while (counter("compiles") == compiles) std::this_thread::yield();
+  EXPECT_TRUE(Forked([&] { EXPECT_EQ(subtract.prepare(arguments_).origin, "tuned"); }).passes());
 }
 
 TEST_F(Calls, TheReferenceRunsOnACallersStrides) {
