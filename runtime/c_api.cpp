@@ -2,8 +2,10 @@
 #include <algorithm>
 #include <new>
 
+#include "isobit/constants.h"
 #include "isobit/isobit.h"
 #include "isobit/kernel.h"
+#include "isobit/moe.h"
 #include "isobit/system.h"
 #include "runtime/build_id.h"
 #include "support/error.h"
@@ -19,6 +21,7 @@ namespace {
 static_assert(ISOBIT_MAX_RANK == kMaxRank);
 static_assert(ISOBIT_E5M2 == static_cast<int>(DType::E5M2) && ISOBIT_E5M2 + 1 == kDTypes.size());
 static_assert(ISOBIT_HIP == static_cast<int>(DeviceKind::Hip));
+static_assert(ISOBIT_TENSOR_SCALES == static_cast<int>(MoeScales::Tensor) + 1);
 static_assert(ISOBIT_INTERNAL_ERROR == static_cast<int>(ErrorKind::Internal) + 1);
 
 // What the results of a thread's calls point into.
@@ -90,6 +93,23 @@ isobit_tensor to_tensor(const TensorView& view) {
   return tensor;
 }
 
+MoeOptions to_options(const isobit_moe_options& given) {
+  MoeOptions options{.weight_on_input = given.weight_on_input != 0,
+                     .weights = to_dtype(given.weights_dtype),
+                     .expert_map = given.has_expert_map != 0};
+  if (given.activation) options.activation = given.activation;
+  if (given.has_w1_bias != 0) options.w1_bias = to_dtype(given.w1_bias_dtype);
+  if (given.has_w2_bias != 0) options.w2_bias = to_dtype(given.w2_bias_dtype);
+  if (given.scales == ISOBIT_NO_SCALES) return options;
+  if (given.scales < ISOBIT_BLOCK_SCALES || given.scales > ISOBIT_TENSOR_SCALES) {
+    fail(ErrorKind::Argument, "{} is not an isobit_moe_scales", given.scales);
+  }
+  options.scales = static_cast<MoeScales>(given.scales - 1);
+  options.codes = to_dtype(given.codes_dtype);
+  options.scale_dtype = to_dtype(given.scales_dtype);
+  return options;
+}
+
 // Valid until the thread's next call. The storage is reused, so that a launch allocates nothing.
 std::span<const TensorView> to_views(const isobit_kernel* kernel, const isobit_tensor* tensors,
                                      size_t count) {
@@ -132,6 +152,12 @@ isobit_status isobit_kernel_from_source(const char* text, const char* name,
       [&] { hand_over(Kernel::from_source(required(text, "text"), name ? name : ""), kernel); });
 }
 
+isobit_status isobit_kernel_moe(const isobit_moe_options* options, isobit_kernel** kernel) {
+  return guarded([&] {
+    hand_over(Kernel::from_source(moe_source(to_options(*required(options, "options")))), kernel);
+  });
+}
+
 void isobit_kernel_free(isobit_kernel* kernel) { delete kernel; }
 
 isobit_status isobit_kernel_bind_size(isobit_kernel* kernel, const char* name, int64_t size) {
@@ -140,6 +166,14 @@ isobit_status isobit_kernel_bind_size(isobit_kernel* kernel, const char* name, i
 
 isobit_status isobit_kernel_bind_dtype(isobit_kernel* kernel, const char* name, int32_t dtype) {
   return guarded([&] { bind(kernel, {.dtypes = {{required(name, "name"), to_dtype(dtype)}}}); });
+}
+
+isobit_status isobit_kernel_bind_constant(isobit_kernel* kernel, const char* input, float value) {
+  return guarded([&] {
+    const Kernel& old = kernel_of(kernel);
+    const std::string text = with_constant(old.source(), required(input, "input"), value);
+    kernel->kernel = Kernel::from_source(text).with_bindings(old.bindings());
+  });
 }
 
 const char* isobit_kernel_signature(const isobit_kernel* kernel) {

@@ -56,6 +56,30 @@ typedef struct isobit_tensor {
   int64_t strides[ISOBIT_MAX_RANK]; /* In elements. They may be zero or negative. */
 } isobit_tensor;
 
+/* How many FP8 weights share one scale, and the scales' shape for weights of [E, N, K]. */
+enum isobit_moe_scales {
+  ISOBIT_NO_SCALES = 0,      /* The weights have the model's dtype. */
+  ISOBIT_BLOCK_SCALES = 1,   /* [E, ceil(N / 128), ceil(K / 128)], over gate and up together */
+  ISOBIT_CHANNEL_SCALES = 2, /* [E, N] */
+  ISOBIT_TENSOR_SCALES = 3   /* [E] */
+};
+
+/* A variant of the mixture-of-experts layer. All zeros give the shipped `moe`. The scales, the map
+ * and the biases each add their inputs, in that order, after those of `moe`. */
+typedef struct isobit_moe_options {
+  const char* activation;  /* The NAME of a shipped NAME_and_mul. Null means "silu". */
+  int32_t weight_on_input; /* If not 0, the routing weight scales the expert's input. */
+  int32_t weights_dtype;   /* Of the routing weights. */
+  int32_t scales;          /* An isobit_moe_scales. */
+  int32_t codes_dtype;     /* With scales, the experts' dtype: ISOBIT_E4M3 or ISOBIT_E4M3_FNUZ. */
+  int32_t scales_dtype;
+  int32_t has_expert_map; /* index[G]: from a global id to a local one, or -1. */
+  int32_t has_w1_bias;    /* [E, 2*I] */
+  int32_t w1_bias_dtype;
+  int32_t has_w2_bias; /* [E, H] */
+  int32_t w2_bias_dtype;
+} isobit_moe_options;
+
 /* A kernel and all that has been compiled for it. Make one and keep it. */
 typedef struct isobit_kernel isobit_kernel;
 
@@ -71,12 +95,20 @@ isobit_status isobit_kernel_load(const char* name_or_path, isobit_kernel** kerne
 /* A kernel from its text. `name` picks one of several, and may be null. */
 isobit_status isobit_kernel_from_source(const char* text, const char* name, isobit_kernel** kernel);
 
+/* The layer that Python's fused_experts runs and that `isobit tune --model` tunes. */
+isobit_status isobit_kernel_moe(const isobit_moe_options* options, isobit_kernel** kernel);
+
 /* Launches that are queued, or captured in a graph, stay valid. Null is allowed. */
 void isobit_kernel_free(isobit_kernel* kernel);
 
 /* These fix a size or a type that no input shows, such as pad's R2. */
 isobit_status isobit_kernel_bind_size(isobit_kernel* kernel, const char* name, int64_t size);
 isobit_status isobit_kernel_bind_dtype(isobit_kernel* kernel, const char* name, int32_t dtype);
+
+/* Compiles a number in, in place of every element of an input, which calls then leave out. The
+ * kernel must be the only one in its text. `isobit tune --model` tunes `route` with its `scale`
+ * bound so, and with its `bias` bound to 0 if the model has none. */
+isobit_status isobit_kernel_bind_constant(isobit_kernel* kernel, const char* input, float value);
 
 /* The declaration, on one line. Valid until the kernel is bound or freed. */
 const char* isobit_kernel_signature(const isobit_kernel* kernel);

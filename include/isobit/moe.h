@@ -11,7 +11,7 @@ namespace isobit {
 
 // How many weights share one scale, and the shape of the scales of weights that are [E, N, K].
 enum class MoeScales : uint8_t {
-  Block,    // [E, ceil(N / 128), ceil(K / 128)]
+  Block,    // [E, ceil(N / 128), ceil(K / 128)], over gate and up together
   Channel,  // [E, N]
   Tensor,   // [E]
 };

@@ -76,6 +76,62 @@ static void multiplies_through_a_workspace(void) {
   isobit_kernel_free(twice);
 }
 
+static void makes_variants_of_the_moe_layer(void) {
+  isobit_moe_options options = {0};
+  isobit_kernel* moe = NULL;
+  EXPECT(isobit_kernel_moe(&options, &moe) == ISOBIT_OK);
+  EXPECT(strncmp(isobit_kernel_signature(moe), "moe<F>(", 7) == 0);
+  isobit_kernel_free(moe);
+
+  options.weights_dtype = ISOBIT_F16;
+  options.scales = ISOBIT_CHANNEL_SCALES;
+  EXPECT_ERROR(isobit_kernel_moe(&options, &moe), ISOBIT_ARGUMENT_ERROR, "e4m3");
+  options.codes_dtype = ISOBIT_E4M3_FNUZ;
+  options.scales_dtype = ISOBIT_BF16;
+  options.has_expert_map = options.has_w1_bias = options.has_w2_bias = 1;
+  options.w2_bias_dtype = ISOBIT_F16;
+  EXPECT(isobit_kernel_moe(&options, &moe) == ISOBIT_OK);
+  EXPECT(strstr(isobit_kernel_signature(moe),
+                "w2: e4m3fnuz[E, H, I], topk_weights: f16[T, S], topk_ids: index[T, S], "
+                "w1_scale: bf16[E, 2*I], w2_scale: bf16[E, H], expert_map: index[G], "
+                "w1_bias: f32[E, 2*I], w2_bias: f16[E, H])") != NULL);
+  isobit_kernel_free(moe);
+
+  options.activation = "unheard_of";
+  EXPECT_ERROR(isobit_kernel_moe(&options, &moe), ISOBIT_ARGUMENT_ERROR, "unheard_of");
+  options.scales = 99;
+  EXPECT_ERROR(isobit_kernel_moe(&options, &moe), ISOBIT_ARGUMENT_ERROR, "99");
+  EXPECT_ERROR(isobit_kernel_moe(NULL, &moe), ISOBIT_ARGUMENT_ERROR, "null");
+}
+
+static void routes_with_constants(void) {
+  const char* names[] = {"K", "SIGMOID", "BIASED", "RENORMALIZE", "G", "TOP_G"};
+  const int64_t sizes[] = {2, 0, 0, 1, 1, 1};
+  float logits[4] = {0, 7, 1, 7};
+  float weights[2];
+  int32_t experts[2];
+  size_t bytes = 0;
+  isobit_kernel* route = NULL;
+  isobit_tensor arguments[3];
+  arguments[0] = matrix(logits, 1, 4);
+
+  EXPECT(isobit_kernel_load("route", &route) == ISOBIT_OK);
+  for (int i = 0; i < 6; ++i)
+    EXPECT(isobit_kernel_bind_size(route, names[i], sizes[i]) == ISOBIT_OK);
+  EXPECT_ERROR(isobit_kernel_bind_constant(route, "weight", 1), ISOBIT_ARGUMENT_ERROR, "'weight'");
+  EXPECT(isobit_kernel_bind_constant(route, "scale", 3) == ISOBIT_OK);
+  EXPECT(isobit_kernel_bind_constant(route, "bias", 0) == ISOBIT_OK);
+  EXPECT(isobit_kernel_outputs(route, arguments, 1, &arguments[1]) == ISOBIT_OK);
+  arguments[1].data = weights;
+  arguments[2].data = experts;
+  EXPECT(isobit_kernel_prepare(route, arguments, 3, &bytes) == ISOBIT_OK);
+  void* workspace = malloc(bytes);
+  EXPECT(isobit_kernel_launch(route, arguments, 3, NULL, workspace, bytes) == ISOBIT_OK);
+  EXPECT(experts[0] == 1 && experts[1] == 3 && weights[0] == 1.5 && weights[1] == 1.5);
+  free(workspace);
+  isobit_kernel_free(route);
+}
+
 static void reports_errors_and_counts(void) {
   isobit_kernel* kernel = NULL;
   int64_t calls = 0;
@@ -87,16 +143,18 @@ static void reports_errors_and_counts(void) {
   EXPECT(kernel == NULL);
   isobit_kernel_free(NULL);
 
-  EXPECT(isobit_counter("calls", &calls) == ISOBIT_OK && calls == 2);
+  EXPECT(isobit_counter("calls", &calls) == ISOBIT_OK && calls == 3);
   EXPECT_ERROR(isobit_counter("cals", &calls), ISOBIT_ARGUMENT_ERROR, "cals");
   EXPECT(isobit_prometheus_stats(&text) == ISOBIT_OK);
-  EXPECT(strstr(text, "\nisobit_calls_total 2\n") != NULL);
+  EXPECT(strstr(text, "\nisobit_calls_total 3\n") != NULL);
   EXPECT(strchr(isobit_version(), '.') != NULL);
 }
 
 int main(void) {
   pads_a_matrix();
   multiplies_through_a_workspace();
+  makes_variants_of_the_moe_layer();
+  routes_with_constants();
   reports_errors_and_counts();
   puts("The C ABI works.");
   return 0;
