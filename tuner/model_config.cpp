@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <charconv>
 
 #include "support/error.h"
@@ -200,11 +201,31 @@ std::optional<MoeScales> fp8_scales_of(const Fields& quantization, const std::st
     return compressed_tensors_scales(quantization.find("config_groups"), path);
   }
   if (method == "fbgemm_fp8") return MoeScales::Channel;
-  const std::string format = quantization.word({"fmt"});
-  if (method != "fp8" || (!format.empty() && parse_dtype(format) != DType::E4M3))
-    return std::nullopt;
+  if (method != "fp8") return std::nullopt;
   const json block = quantization.find("weight_block_size");
   return scales_named(block.is_null() ? "tensor" : "block", block);
+}
+
+// Whether a module's name or pattern names the routed experts, or a block or a layer around them.
+bool may_hold_experts(std::string name) {
+  std::ranges::replace_if(name, [](unsigned char c) { return !std::isalnum(c) && c != '_'; }, ' ');
+  std::vector<std::string_view> words = split(name, ' ');
+  std::erase(words, "");
+  if (words.empty()) return false;
+  const std::string_view last = words.back();
+  const bool is_layer = words.size() > 1 && words.rbegin()[1] == "layers" && parse_integer(last);
+  return is_layer || last == "mlp" || last == "block_sparse_moe" || last == "feed_forward" ||
+         std::ranges::count(words, "experts") > 0;
+}
+
+std::string unquantized_experts_of(const Fields& quantization) {
+  for (const std::string_view key : {"modules_to_not_convert", "ignored_layers", "ignore"}) {
+    for (const json& name : quantization.find(key)) {
+      if (!name.is_string()) quantization.refuse(fmt::format("an item of {}", key), name, "a name");
+      if (may_hold_experts(name)) return json_excerpt(name);
+    }
+  }
+  return {};
 }
 
 void read_quantization(const Fields& fields, const std::string& path, ModelConfig& model) {
@@ -212,7 +233,13 @@ void read_quantization(const Fields& fields, const std::string& path, ModelConfi
   if (!config.is_object()) return;
   const Fields quantization(config, path);
   const std::string method = quantization.word({"quant_method"});
-  if (fields.word({"expert_dtype"}) != "fp4") model.fp8_scales = fp8_scales_of(quantization, path);
+  const std::string format = quantization.word({"fmt"});
+  const std::optional<DType> codes = format.empty() ? DType::E4M3 : parse_dtype(format);
+  if (codes && is_float8(*codes) && fields.word({"expert_dtype"}) != "fp4") {
+    model.codes = *codes;
+    model.fp8_scales = fp8_scales_of(quantization, path);
+  }
+  if (model.fp8_scales) model.unquantized_experts = unquantized_experts_of(quantization);
   if (model.fp8_scales || config.empty()) return;
   model.assumptions.push_back(
       fmt::format("the weights are quantised ({}) in a way that isobit doesn't read; the plan is "

@@ -32,7 +32,9 @@ struct ModelConfig {
   bool has_paddable_experts = false;
   int64_t fixed_heads = 0;
   DType dtype = DType::BF16;
-  std::optional<MoeScales> fp8_scales;  // Set if the experts' weights are e4m3.
+  std::optional<MoeScales> fp8_scales;  // Set if the experts' weights are FP8.
+  DType codes = DType::E4M3;
+  std::string unquantized_experts;  // A module that FP8 leaves out, and that may hold experts.
   Router router;
   std::string activation;
   bool weight_on_input = false;

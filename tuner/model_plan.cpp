@@ -1,6 +1,7 @@
 // From a model's config to the cases that serving it needs.
 
 #include <algorithm>
+#include <set>
 
 #include "isobit/constants.h"
 #include "isobit/moe.h"
@@ -31,7 +32,8 @@ int64_t tensor_shard(const ModelConfig& model, int64_t size, std::string_view wh
   fail(ErrorKind::Argument, "{} is {}, which --tp {} doesn't divide; {}", what, size, ways, remedy);
 }
 
-Part experts_part(const ModelConfig& model, const ModelOptions& options, DType dtype) {
+Part experts_part(const ModelConfig& model, const ModelOptions& options, DType dtype,
+                  std::optional<DType> codes) {
   if (model.experts % options.expert_parallel != 0) {
     fail(ErrorKind::Argument, "the model has {} experts, which --ep {} doesn't divide",
          model.experts, options.expert_parallel);
@@ -39,8 +41,8 @@ Part experts_part(const ModelConfig& model, const ModelOptions& options, DType d
   const auto bias = model.has_expert_biases ? std::optional(dtype) : std::nullopt;
   const MoeOptions variant{.activation = model.activation,
                            .weight_on_input = model.weight_on_input,
-                           .codes = model.fp8_scales ? std::optional(DType::E4M3) : std::nullopt,
-                           .scales = model.fp8_scales.value_or(MoeScales::Block),
+                           .codes = codes,
+                           .scales = codes ? *model.fp8_scales : MoeScales::Block,
                            .expert_map = options.expert_parallel > 1,
                            .w1_bias = bias,
                            .w2_bias = bias};
@@ -74,8 +76,21 @@ Part router_part(const ModelConfig& model, DType dtype) {
            dtypes}};
 }
 
-std::vector<Part> parts_of(const ModelConfig& model, const ModelOptions& options, DType dtype) {
-  std::vector<Part> parts{experts_part(model, options, dtype), router_part(model, dtype)};
+// What is tuned for one dtype of the model.
+struct Sweep {
+  std::set<int64_t> tokens;
+  std::set<DType> codes;  // Of FP8 experts.
+};
+
+std::vector<Part> parts_of(const ModelConfig& model, const ModelOptions& options, DType dtype,
+                           const Sweep& sweep) {
+  std::vector<Part> parts;
+  parts.reserve(sweep.codes.size());
+  for (const DType codes : sweep.codes) parts.push_back(experts_part(model, options, dtype, codes));
+  if (!model.fp8_scales || !model.unquantized_experts.empty()) {
+    parts.push_back(experts_part(model, options, dtype, std::nullopt));
+  }
+  parts.push_back(router_part(model, dtype));
   if (model.shared_intermediate > 0) {
     const int64_t width = tensor_shard(model, model.shared_intermediate,
                                        "the shared expert's width", options.tensor_parallel);
@@ -89,22 +104,28 @@ std::vector<Part> parts_of(const ModelConfig& model, const ModelOptions& options
   return parts;
 }
 
-// The token counts to tune for each dtype.
-std::map<DType, std::vector<int64_t>> sweep_of(const ModelOptions& options, DType own_dtype) {
+std::map<DType, Sweep> sweeps_of(const ModelConfig& model, const ModelOptions& options) {
   const Signature choices{.name = "a model",
-                          .text = "set by its config, but for the token count T and the dtype F",
-                          .type_parameters = {"F"},
+                          .text =
+                              "set by its config, but for the token count T, the dtype F and the "
+                              "dtype W of FP8 experts",
+                          .type_parameters = {"F", "W"},
                           .dyn_sizes = {"T"}};
-  std::map<DType, std::vector<int64_t>> sweep;
-  for (const Bindings& bindings : expand_settings(choices, options.settings)) {
-    auto& tokens = sweep[bindings.dtypes.empty() ? own_dtype : bindings.dtypes.at("F")];
-    if (!bindings.sizes.empty()) {
-      tokens.push_back(bindings.sizes.at("T"));
+  std::map<DType, Sweep> sweeps;
+  for (Bindings& bindings : expand_settings(choices, options.settings)) {
+    if (bindings.dtypes.contains("W") && !model.fp8_scales) {
+      fail(ErrorKind::Argument, "W is the dtype of FP8 experts, and this model has none");
+    }
+    bindings.dtypes.insert({{"F", model.dtype}, {"W", model.codes}});
+    Sweep& sweep = sweeps[bindings.dtypes.at("F")];
+    if (model.fp8_scales) sweep.codes.insert(bindings.dtypes.at("W"));
+    if (bindings.sizes.contains("T")) {
+      sweep.tokens.insert(bindings.sizes.at("T"));
       continue;
     }
-    for (int64_t count = 1; count <= kMostTokens; count *= 2) tokens.push_back(count);
+    for (int64_t count = 1; count <= kMostTokens; count *= 2) sweep.tokens.insert(count);
   }
-  return sweep;
+  return sweeps;
 }
 
 std::string summary_of(const ModelConfig& model) {
@@ -126,15 +147,19 @@ ModelPlan plan_model(const std::string& path, const ModelOptions& options) {
   ModelPlan plan{summary_of(model), model.assumptions};
   const int64_t width = model.intermediate / options.tensor_parallel;
   if (model.fp8_scales == MoeScales::Block && width % kScaleBlock != 0) {
-    plan.notes.push_back(
-        fmt::format("an expert's width on one GPU is {}, which cuts the checkpoint's blocks of {}; "
-                    "such weights "
-                    "must be padded or quantised again, or the experts divided with --ep",
-                    width, kScaleBlock));
+    plan.notes.push_back(fmt::format(
+        "an expert's width on one GPU is {}, which cuts the checkpoint's blocks of {}; "
+        "such weights must be padded or quantised again, or the experts divided with --ep",
+        width, kScaleBlock));
   }
-  for (const auto& [dtype, tokens] : sweep_of(options, model.dtype)) {
-    for (Part& part : parts_of(model, options, dtype)) {
-      for (const int64_t count : tokens) {
+  if (!model.unquantized_experts.empty()) {
+    plan.notes.push_back(
+        fmt::format("the quantisation leaves out {}, so the plan has experts that aren't FP8 too",
+                    model.unquantized_experts));
+  }
+  for (const auto& [dtype, sweep] : sweeps_of(model, options)) {
+    for (Part& part : parts_of(model, options, dtype, sweep)) {
+      for (const int64_t count : sweep.tokens) {
         part.bindings.sizes["T"] = count;
         plan.workload.push_back({part.kernel, part.bindings});
       }

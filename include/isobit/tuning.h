@@ -57,8 +57,8 @@ std::string workload_json(const Workload& workload);
 struct ModelOptions {
   int64_t tensor_parallel = 1;
   int64_t expert_parallel = 1;
-  // Overrides of the token counts and the dtypes, such as "T=1,8". By default T is every power of
-  // two up to 16,384.
+  // Overrides of the token counts T, the dtype F and the dtype W of FP8 experts, such as "T=1,8".
+  // By default T is every power of two up to 16,384.
   std::vector<std::string> settings;
 };
 

@@ -292,6 +292,36 @@ TEST_F(Files, TheQuantizationConfigChoosesTheScales) {
     EXPECT_EQ(plan(keys).workload[0].kernel.source(), moe_source({})) << keys;
     EXPECT_THAT(plan(keys).notes, ElementsAre(HasSubstr("dequantised")));
   }
+  EXPECT_EQ(plan(R"("quant_method": "fp8", "fmt": "e4m3fnuz")").workload[0].kernel.source(),
+            moe_source({.codes = DType::E4M3Fnuz, .scales = MoeScales::Tensor}));
+
+  const auto leaving_out = [&](const std::string& modules) {
+    return plan(R"("quant_method": "fbgemm_fp8", )" + modules);
+  };
+  for (const char* modules :
+       {R"("modules_to_not_convert": ["lm_head", "model.layers.0.mlp.experts.3.up_proj"])",
+        R"("ignored_layers": ["model.layers.61"])", R"("ignore": ["re:.*layers\\.0\\.mlp.*"])"}) {
+    const ModelPlan both = leaving_out(modules);
+    ASSERT_EQ(both.workload.size(), 3) << modules;
+    EXPECT_EQ(both.workload[1].kernel.source(), moe_source({}));
+    EXPECT_THAT(both.notes, ElementsAre(HasSubstr("layers")));
+  }
+  const ModelPlan only_fp8 = leaving_out(R"("modules_to_not_convert": [
+      "", "re:.*mlp.gate$", "model.layers.3.mlp.shared_experts", "model.layers.0.mlp.up_proj"])");
+  EXPECT_EQ(only_fp8.workload.size(), 2);
+  EXPECT_THAT(refusal([&] { leaving_out(R"("ignore": [3])"); }), HasSubstr("of ignore is 3"));
+}
+
+TEST(Models, WIsTheDtypeOfFp8Experts) {
+  const auto plan = [](const std::string& model, const std::string& setting) {
+    return plan_model(config_of(model), {.settings = {"T=1", setting}}).workload;
+  };
+  const Workload both = plan("qwen3_235b_fp8", "W=e4m3,e4m3fnuz");
+  ASSERT_EQ(both.size(), 3);
+  EXPECT_EQ(both[0].kernel.source(), moe_source({.codes = DType::E4M3}));
+  EXPECT_EQ(both[1].kernel.source(), moe_source({.codes = DType::E4M3Fnuz}));
+  EXPECT_THAT(refusal([&] { plan("qwen3_235b_fp8", "W=i8"); }), HasSubstr("e4m3fnuz, not i8"));
+  EXPECT_THAT(refusal([&] { plan("qwen3_30b", "W=e4m3"); }), HasSubstr("has none"));
 }
 
 TEST_F(Files, AConfigThatIsDenseUnknownOrAmbiguousIsCalledSo) {
