@@ -102,9 +102,16 @@ def test_matches_the_formula_and_the_reference(dtype):
     assert_same_bits(assert_matches_formula(arguments), isobit.load("moe_fp8").reference(*tensors))
 
 
-@pytest.mark.parametrize(("hidden", "inner"), [(256, 128), (64, 40), (259, 360)])
+@pytest.mark.parametrize(("hidden", "inner"), [(256, 128), (64, 40), (64, 192)])
+@pytest.mark.filterwarnings("error:fused_experts")
 def test_any_widths(hidden, inner):
     assert_matches_formula(layer(hidden=hidden, inner=inner))
+
+
+def test_a_width_at_which_joined_scales_would_pass_unseen_warns_the_caller():
+    with pytest.warns(UserWarning, match="I = 360.*can't be joined") as caught:
+        assert_matches_formula(layer(hidden=259, inner=360))
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(
@@ -201,7 +208,8 @@ def test_torch_compile_gives_the_same_bits():
 
 GOOD = layer()
 WRONG = {
-    r"w1_scale shape mismatch.* must be \[4, 3, 2\]": {"w1_scale": torch.ones(4, 4, 2).to(DEVICE)},
+    r"w1_scale shape mismatch.* must be \[4, 3, 2\]": {"w1_scale": torch.ones(4, 2, 2).to(DEVICE)},
+    r"must be \[4, 3, 2\].*can't be joined": {"w1_scale": torch.ones(4, 4, 2).to(DEVICE)},
     r"w2_scale shape mismatch.* must be \[4, 2, 2\]": {"w2_scale": GOOD["w2_scale"][:, 0]},
     r"\[4\] or \[4, 384, 1\], or \[4, 3, 2\] with block_shape": {"block_shape": None},
     "both needed": {"w2_scale": None},

@@ -1,5 +1,6 @@
 """The mixture-of-experts layer."""
 
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -103,6 +104,25 @@ def _block_scale(call: Call, scale: Layout, w: Layout) -> Layout:
     return scale
 
 
+def _check_not_joined(call: Call, scale: Layout, w1: Layout) -> None:
+    """Checkpoints scale gate and up apart, and those blocks are w1's only if none is partial."""
+    width = w1.shape[1] // 2
+    apart, together = 2 * -(-width // _BLOCK), -(-2 * width // _BLOCK)
+    if width % _BLOCK == 0 or scale.rank != 3 or scale.shape[1] != apart:
+        return
+    problem = (
+        f"the blocks of w1_scale must run over all {2 * width} rows of w1. As I = {width} is no "
+        f"multiple of {_BLOCK}, gate's and up's own scales can't be joined: pad the experts, or "
+        "quantise w1 as one matrix"
+    )
+    if apart != together:
+        expected = [w1.shape[0], together, -(-w1.shape[2] // _BLOCK)]
+        call.fail(f"w1_scale shape mismatch: it must be {expected}, for {problem}")
+    warnings.warn(
+        f"fused_experts: {problem}. At this width the shape can't show which was done", stacklevel=5
+    )
+
+
 def _row_scale(call: Call, scale: Layout, w: Layout) -> Layout:
     """As [E] or [E, N], without the axes of size 1 that it may have after those."""
     experts, rows, _ = w.shape
@@ -133,6 +153,8 @@ def _with_scales(call: Call, layer: _Layer, block_shape: object) -> _Layer:
         call.fail(f"block_shape is {block_shape!r}, but must be [{_BLOCK}, {_BLOCK}] or None")
     call.require_dtype(first, *FLOATS)
     call.require_dtype(second, first.dtype)
+    if block_shape is not None:
+        _check_not_joined(call, first, layer.w1)
     view = _row_scale if block_shape is None else _block_scale
     w1_scale, w2_scale = view(call, first, layer.w1), view(call, second, layer.w2)
     # Beside scales for each channel, one for each expert is the same for all of its channels.
