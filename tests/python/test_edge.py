@@ -160,6 +160,9 @@ def test_wrong_inputs_are_named():
             run(*inputs[:3], inputs[3][..., :1], *inputs[4:])
         with pytest.raises(ValueError, match=r"mask is torch\.bool, but must hold floats"):
             run(*inputs[:3], inputs[3] == 0, *inputs[4:])
+        for cache in (None, inputs[4].flatten()):
+            with pytest.raises(ValueError, match="k_cache_0 must be"):
+                run(*inputs[:4], cache, *inputs[5:])
         with pytest.raises(ValueError, match="x is a ndarray"):
             run(inputs[0].float().cpu().numpy(), *inputs[1:])
     with pytest.raises(ValueError, match=r"dtype must be a float.*'bfloat16'"):

@@ -40,7 +40,9 @@ def check_inputs(config: DecodeStepConfig, inputs: Sequence[Tensor]) -> None:
             f"expected {2 * layers} cache tensors, k then v for each of {layers} layers, "
             f"but got {len(caches)}"
         )
-    shapes = input_shapes(config, caches[0].shape[-2] if caches[0].ndim > 1 else 0)
+    if not isinstance(caches[0], Tensor) or caches[0].ndim != 4:
+        raise ValueError("k_cache_0 must be a PyTorch tensor of [1, KV, L, D]")
+    shapes = input_shapes(config, caches[0].shape[-2])
     for name, tensor, shape in zip(input_names(config), inputs, shapes, strict=True):
         if not isinstance(tensor, Tensor):
             raise ValueError(f"{name} is a {type(tensor).__name__}, but must be a PyTorch tensor")
