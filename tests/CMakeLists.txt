@@ -12,6 +12,12 @@ target_include_directories(isobit_testing PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(isobit_testing PUBLIC
   isobit isobit_fmt GTest::gmock nlohmann_json::nlohmann_json Boost::boost ${ISOBIT_BOOST_CONTEXT})
 
+# Optimising GoogleTest's macros takes far longer than running them. The helpers above, which do the
+# heavy work, stay optimised. Under sanitizers the tests are slow enough already.
+if(NOT ISOBIT_SANITIZE)
+  add_compile_options(-O0)
+endif()
+
 file(GLOB folders CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *)
 foreach(folder IN LISTS folders)
   file(GLOB sources CONFIGURE_DEPENDS "${folder}/*_test.cpp")
