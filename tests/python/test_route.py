@@ -9,7 +9,7 @@ def formula(logits, top_k, scoring="softmax", renormalize=True, bias=None, **res
     groups, top_groups = rest.get("groups", 1), rest.get("top_groups", 1)
     scores = logits.double().softmax(-1) if scoring == "softmax" else logits.double().sigmoid()
     choice = (scores if bias is None else scores + bias.double()).unflatten(-1, (groups, -1))
-    ranked = choice.topk(2).values.sum(-1).argsort(descending=True, stable=True)
+    ranked = choice.topk(1 if bias is None else 2).values.sum(-1).argsort(descending=True, stable=True)
     excluded = ranked.argsort()[..., None] >= top_groups
     choice = choice.masked_fill(excluded, -torch.inf).flatten(-2)
     ids = choice.argsort(descending=True, stable=True)[..., :top_k]
@@ -33,6 +33,7 @@ ROUTINGS = {
     "olmoe": (64, 8, {"renormalize": False}),
     "llama-4": (16, 1, {"scoring": "sigmoid", "renormalize": False}),
     "kimi-k2": (384, 8, {"scoring": "sigmoid", "bias": torch.bfloat16, "scale": 2.827}),
+    "deepseek-v2": (160, 6, {"renormalize": False, "groups": 8, "top_groups": 3, "scale": 16.0}),
     "deepseek-v3": (
         256,
         8,

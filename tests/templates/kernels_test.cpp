@@ -242,7 +242,7 @@ void route_token(const Routing& routing, Values scores, const Values& bias, Valu
   for (int g = 0; g < routing.groups; ++g) {
     const Values group(biased.begin() + g * width, biased.begin() + (g + 1) * width);
     const std::vector<int> two = best(group, 2);
-    group_scores.push_back(group[two[0]] + group[two[1]]);
+    group_scores.push_back(group[two[0]] + (routing.bias != 0 ? group[two[1]] : 0));
   }
   Values allowed(scores.size(), -INFINITY);
   for (const int g : best(group_scores, routing.top_groups)) {
@@ -264,6 +264,7 @@ void route(Trial& trial) {
   for (const Routing& routing : {
            Routing{8, 2, 0, 1, 1, 1, 0, 1},         // Mixtral, Qwen and gpt-oss
            Routing{64, 8, 0, 0, 1, 1, 0, 1},        // OLMoE
+           Routing{160, 6, 0, 0, 8, 3, 0, 16},      // DeepSeek-V2
            Routing{256, 8, 1, 1, 8, 4, 2, 2.5},     // DeepSeek-V3
            Routing{96, 8, 1, 1, 1, 1, 0.2, 2.827},  // GLM and Kimi
            Routing{16, 1, 1, 0, 1, 1, 0, 1},        // Llama 4

@@ -28,7 +28,8 @@ def route(
     """Each token's `top_k` weights (f32) and experts (int32), best first, ties to the lower id.
 
     `scoring` is "softmax" or "sigmoid". `bias` is added for the choice alone. Only the experts of
-    the best `top_groups` of `groups` compete, where a group scores the sum of its two best.
+    the best `top_groups` of `groups` compete. A group scores its best, or with a bias the sum of
+    its two best.
     """
     options = (top_k, scoring, renormalize, groups, top_groups, scale)
     if is_traced(logits):
