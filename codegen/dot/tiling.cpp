@@ -12,7 +12,8 @@ using language::Op;
 using language::Program;
 
 constexpr int kSortThreads = 1024;
-constexpr int kSortRowsPerBlock = 4096;
+constexpr int kSortRunRows = 4096;
+constexpr int kSortSharers = 4;
 // Templates count rows, columns and tiles in 32 bits, with room to round up.
 constexpr int64_t kMaxCount = (int64_t{1} << 31) - (1 << 20);
 
@@ -28,7 +29,7 @@ struct SortTensors {
   TensorId counts = order + 2;
 };
 
-void add_sort_step(const Gemm& gemm, SortTensors tensors, bool count_only, NodeId blocks,
+void add_sort_step(const Gemm& gemm, SortTensors tensors, bool count_only, NodeId runs,
                    Executable& executable) {
   StageSource stage(gemm);
   stage.add_groups();
@@ -37,10 +38,13 @@ void add_sort_step(const Gemm& gemm, SortTensors tensors, bool count_only, NodeI
   stage.add_scratch("counts", tensors.counts);
   TemplateLaunch launch{
       .name = "sort", .threads = kSortThreads, .shared_bytes = 2 * 4 * gemm.buckets(), .parts = {}};
-  launch.constant("kRowsPerBlock", kSortRowsPerBlock);
+  const int sharers = count_only ? 1 : kSortSharers;
+  launch.constant("kRunRows", kSortRunRows);
+  launch.constant("kSharers", sharers);
   launch.constant("kStages", static_cast<int>(gemm.problem.plan.stages.size()));
   launch.flag("kCountOnly", count_only);
-  executable.steps.emplace_back(make_step(gemm, launch, stage)).blocks = blocks;
+  executable.steps.emplace_back(make_step(gemm, launch, stage)).blocks =
+      executable.program.apply(Op::Mul, {runs, executable.program.integer(sharers)});
 }
 
 // Stages whose rows fall into the same groups share one sort, unless a stage in between could have
@@ -64,16 +68,16 @@ SortTensors sort_rows(const Gemm& gemm, Executable& executable) {
   if (found != program.tensors.end()) return tensors;
 
   const NodeId rows = gemm.rows(program);
-  const NodeId blocks = divide_up(program, rows, kSortRowsPerBlock);
-  const NodeId is_one = program.apply(Op::LessEqual, {blocks, program.integer(1)});
-  const NodeId counting = program.apply(Op::Select, {is_one, program.integer(0), blocks});
+  const NodeId runs = divide_up(program, rows, kSortRunRows);
+  const NodeId is_one = program.apply(Op::LessEqual, {runs, program.integer(1)});
+  const NodeId counting = program.apply(Op::Select, {is_one, program.integer(0), runs});
   const NodeId counts = program.apply(Op::Mul, {counting, program.integer(gemm.buckets())});
   const NodeId starts = program.integer(gemm.buckets() + 1 + std::ssize(gemm.problem.plan.stages));
   program.tensors.push_back({name, DType::I32, {rows}, Role::Temporary});
   program.tensors.push_back({name + " starts", DType::I32, {starts}, Role::Temporary});
   program.tensors.push_back({name + " counts", DType::I32, {counts}, Role::Temporary});
   add_sort_step(gemm, tensors, true, counting, executable);
-  add_sort_step(gemm, tensors, false, blocks, executable);
+  add_sort_step(gemm, tensors, false, runs, executable);
   // A sort goes ahead of a step that only prepares the inputs, so that the product can overlap
   // that.
   std::vector<Step>& steps = executable.steps;
@@ -123,6 +127,7 @@ void prepare_tiles(const Gemm& gemm, const Tiling& tiling, StageSource& stage,
   launch.constant("kDots", gemm.dot_count());
   launch.constant("kRows", tiling.rows);
   launch.constant("kRowUnit", tiling.row_unit);
+  launch.constant("kApartRows", tiling.apart_rows);
   launch.constant("kColumns", tiling.columns);
   launch.constant("kDepth", tiling.depth);
   launch.flag("kWholeSteps", program.constant(gemm.depth).value_or(1) % tiling.depth == 0);

@@ -8,7 +8,8 @@ namespace isobit::codegen::dot {
 
 struct Tiling {
   int rows = 0;
-  int row_unit = 1;  // A group's rows are shared among its tiles in multiples of this.
+  int row_unit = 1;    // A group's rows are shared among its tiles in multiples of this.
+  int apart_rows = 0;  // Of a group, at most, for the blocks of a cluster to take columns apart.
   int columns = 0;
   int depth = 0;      // Elements of k in one step.
   bool scan = false;  // Blocks find their own rows, with no sort before.

@@ -35,6 +35,7 @@ class Model {
   }
 
  private:
+  // As if a cluster always shared its weights. Taking columns apart is seldom slower.
   double tiles_down(double rows) const {
     return std::ceil(rows / (knobs_.rows * knobs_.cluster)) * knobs_.cluster;
   }

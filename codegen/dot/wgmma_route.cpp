@@ -119,6 +119,7 @@ class WgmmaRoute : public DotRoute<Knobs> {
     const Needs needs(gemm);
     const Tiling tiling{.rows = knobs.rows,
                         .row_unit = knobs.unit,
+                        .apart_rows = knobs.apart_rows(),
                         .columns = knobs.span * knobs.strip(),
                         .depth = knobs.depth,
                         .scan = knobs.scan != 0};

@@ -28,6 +28,8 @@ struct Knobs {
 
   int threads() const { return (consumers + 1) * 128; }
   int strip() const { return consumers * slices * 64; }
+  // Small tiles only stream their weights, which is faster if the blocks always share them.
+  int apart_rows() const { return cluster > 1 && rows >= 96 ? rows : 0; }
 };
 
 const KnobTable<Knobs>& knob_table();

@@ -1,15 +1,20 @@
-// Lists the rows by group: a counting sort in which each block takes a run of rows. The order
-// within a group varies from run to run, which changes no result.
+// Lists the rows by group: a counting sort over runs of rows. The order within a group varies from
+// call to call, which changes no result.
 //
-// One block does it all. Several need a launch with kCountOnly first, to learn each other's counts.
+// kSharers blocks count the same run, and each lists some of its buckets, since one processor is
+// slow at so many scattered stores. Several runs need a launch with kCountOnly first, to learn each
+// other's counts.
 
-constexpr int kRowsPerThread = kRowsPerBlock / kThreads;
+constexpr int kRowsPerThread = kRunRows / kThreads;
 
 struct Shared {
-  int own[kBuckets];    // How many of this block's rows each bucket has; then where they go.
+  int own[kBuckets];    // How many of this run's rows each bucket has; then where they go.
   int total[kBuckets];  // How many of all rows; then where the bucket starts.
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
+
+DEVICE int own_run() { return u32(block_index()) / kSharers; }
+DEVICE int run_count() { return u32(block_count()) / kSharers; }
 
 // Turns the totals into starts. One wave calls it.
 DEVICE void accumulate_totals(const Stage& stage, Shared& shared) {
@@ -28,16 +33,16 @@ DEVICE void accumulate_totals(const Stage& stage, Shared& shared) {
   if (block_index() == 0 && lane_index() == kWave - 1) stage.starts()[kBuckets] = start;
 }
 
-DEVICE void add_other_blocks(const Stage& stage, Shared& shared, int bucket) {
+DEVICE void add_other_runs(const Stage& stage, Shared& shared, int bucket) {
   int total = shared.own[bucket];
   int before = 0;
-  if (block_count() > 1) {
+  if (run_count() > 1) {
     total = 0;
 #pragma unroll 8
-    for (int block = 0; block < block_count(); ++block) {
-      const int count = stage.counts()[i64(block) * kBuckets + bucket];
+    for (int other = 0; other < run_count(); ++other) {
+      const int count = stage.counts()[i64(other) * kBuckets + bucket];
       total += count;
-      if (block < block_index()) before += count;
+      if (other < own_run()) before += count;
     }
   }
   shared.total[bucket] = total;
@@ -47,7 +52,7 @@ DEVICE void add_other_blocks(const Stage& stage, Shared& shared, int bucket) {
 DEVICE void run(const Stage& stage) {
   Shared& shared = shared_memory<Shared>();
   const int thread = thread_index();
-  const int first_row = block_index() * kRowsPerBlock + thread;
+  const int first_row = own_run() * kRunRows + thread;
   for (int bucket = thread; bucket < kBuckets; bucket += kThreads) shared.own[bucket] = 0;
   block_barrier();
   wait_for_predecessor();
@@ -69,9 +74,9 @@ DEVICE void run(const Stage& stage) {
 
   for (int bucket = thread; bucket < kBuckets; bucket += kThreads) {
     if constexpr (kCountOnly) {
-      stage.counts()[i64(block_index()) * kBuckets + bucket] = shared.own[bucket];
+      stage.counts()[i64(own_run()) * kBuckets + bucket] = shared.own[bucket];
     } else {
-      add_other_blocks(stage, shared, bucket);
+      add_other_runs(stage, shared, bucket);
     }
   }
   if constexpr (!kCountOnly) {
@@ -84,7 +89,7 @@ DEVICE void run(const Stage& stage) {
     block_barrier();
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {
-      if (buckets[i] < 0) continue;
+      if (buckets[i] < 0 || u32(buckets[i] - block_index()) % kSharers != 0) continue;
       const int position = shared.total[buckets[i]] + shared.own[buckets[i]] + ranks[i];
       stage.order()[position] = first_row + i * kThreads;
     }

@@ -6,8 +6,9 @@ constexpr int kPieceElements = sizeof(Piece) / kElementBytes;
 
 struct Tile {
   int group;
-  int column;  // The first one.
-  int rows;    // Negative when there is no such tile.
+  int column;             // The first one.
+  int rows;               // Negative when there is no such tile.
+  bool is_apart = false;  // The blocks of its cluster have different weights.
 };
 
 DEVICE int column_tiles(const Stage& stage) { return ceil_div(stage.columns(), kColumns); }
@@ -19,30 +20,29 @@ DEVICE int piece_length(const Stage& stage, int k) {
 }
 
 // Numbers the tiles of Dense and Sorted stages, group by group. The kCluster blocks of a cluster
-// take one number together: the same columns, and a share of the rows each.
+// take one number together: the same columns, and a share of the rows each. But a group of at most
+// kApartRows would leave each too little to do, so there they take all the rows, and columns apart.
 class TileWalk {
  public:
   DEVICE explicit TileWalk(const Stage& stage) : stage_(stage) {
     int sum = 0;
 #pragma unroll 8
-    for (int i = 0; i < kPerLane; ++i) sum += bundles(size(lane_index() * kPerLane + i));
+    for (int i = 0; i < kPerLane; ++i) sum += numbers(size(lane_index() * kPerLane + i));
     through_lane_ = running_sum(sum);
   }
 
   // Sets `first` to the position of the tile's first row, for Stage::row_at.
   DEVICE Tile find(int number, int rank, int& first) const {
-    const int across = column_tiles(stage_);
-    const int bundle = number / across;
-    const int lane = count_ones(lanes_where(through_lane_ <= bundle));
+    const int lane = count_ones(lanes_where(through_lane_ <= number));
     if (lane == kWave) return {0, 0, -1};
     const int lower_lanes = shuffle(through_lane_, maximum(lane - 1, 0));
     int before = lane > 0 ? lower_lanes : 0;
     for (int group = lane * kPerLane;; group += kWave) {
       const int rows = size(group + lane_index());
-      const int through = before + running_sum(bundles(rows));
-      const int found = count_ones(lanes_where(through <= bundle));
+      const int through = before + running_sum(numbers(rows));
+      const int found = count_ones(lanes_where(through <= number));
       if (found < kWave) {
-        const int within_group = number - shuffle(through - bundles(rows), found) * across;
+        const int within_group = number - shuffle(through - numbers(rows), found);
         return place(group + found, shuffle(rows, found), within_group, rank, first);
       }
       before = shuffle(through, kWave - 1);
@@ -61,8 +61,23 @@ class TileWalk {
 
   DEVICE static int bundles(int rows) { return ceil_div(rows, kRows * kCluster); }
 
+  // How many of a group's numbers are for columns apart. These are whole tiles, so that the blocks
+  // take the same steps. The columns that remain are shared.
+  DEVICE int numbers_apart(int rows) const {
+    return 0 < rows && rows <= kApartRows ? stage_.columns() / (kColumns * kCluster) : 0;
+  }
+
+  DEVICE int numbers(int rows) const {
+    return bundles(rows) * column_tiles(stage_) - numbers_apart(rows) * (kCluster - 1);
+  }
+
   // A group's rows are shared evenly among its tiles, in units of kRowUnit.
   DEVICE Tile place(int group, int rows, int number, int rank, int& first) const {
+    first = stage_.start(group);
+    if (number < numbers_apart(rows)) {
+      return {group, (number * kCluster + rank) * kColumns, rows, true};
+    }
+    number += numbers_apart(rows) * (kCluster - 1);
     const int down = bundles(rows);
     const int per_band = kBand * column_tiles(stage_);
     const int band_start = number / per_band * kBand;
@@ -72,13 +87,13 @@ class TileWalk {
     const int least = units / (down * kCluster);
     const int larger = units % (down * kCluster);
     const int offset = minimum((share * least + minimum(share, larger)) * kRowUnit, rows);
-    first = stage_.start(group) + offset;
+    first += offset;
     return {group, number % per_band / height * kColumns,
             minimum((least + (share < larger)) * kRowUnit, rows - offset)};
   }
 
   const Stage& stage_;
-  int through_lane_;  // Bundles in the groups of this lane and the lower ones.
+  int through_lane_;  // Numbers in the groups of this lane and the lower ones.
 };
 
 // Under Scan every row has a number for each column tile. It stands for a tile if the row is the

@@ -5,7 +5,7 @@
 // run time. So a group pays for its rows rounded up to kRowUnit, not to a whole tile.
 //
 //   wave 0      plans tiles: finds their rows, and loads their scales and epilogue's values
-//   wave 1      copies weights, with TMA; a cluster's blocks fetch a part each for all of them
+//   wave 1      copies weights, with TMA; blocks that share them fetch a part each for all
 //   waves 2, 3  gather rows, with cp.async
 //   the others  kConsumers warpgroups, which multiply and then finish their own columns
 //

@@ -2,7 +2,24 @@
 
 constexpr int kStepsToPlan = 8 / kPanels;  // They last about as long as planning a tile does.
 
-// One thread calls it. The bucket past the last group lies outside the map, and so reads zeros.
+// Fetches one of a strip's kCluster parts, for kBlocks blocks. The bucket past the last group lies
+// outside the map, and so reads zeros.
+template <int kBlocks>
+DEVICE void copy_part(const Stage& stage, int group, int column, int step, int part, Buffer& buffer,
+                      Barrier* full) {
+  const int line = part * (kStrip / kCluster);
+#pragma unroll
+  for (int dot = 0; dot < kDots; ++dot) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      copy_box<kBlocks>(buffer.weights[panel][dot][line], stage.weight_map(dot),
+                        step * kDepth + panel * kLineElements, column + line, group, full,
+                        cache_policy(kEvictWeights));
+    }
+  }
+}
+
+// One thread calls it.
 DEVICE void start_weights(const Stage& stage, Shared& shared, const Strip& strip, int step,
                           int slot) {
   const int steps = strip_steps(stage);
@@ -11,19 +28,18 @@ DEVICE void start_weights(const Stage& stage, Shared& shared, const Strip& strip
   }
   Barrier* full = &shared.buffer_ring.full[slot];
   if constexpr (kPlainLoads) return arrive(full);
-  const int own_lines = cluster_rank() * (kStrip / kCluster);
-  const int column = strip.column() + own_lines;
+  const int column = strip.column();
   const int group = strip.plan.tile.group;
+  const bool is_apart = kApartRows > 0 && strip.plan.tile.is_apart;
   if constexpr (!kSpools) fence_shared_memory();  // An epilogue may have used the buffer.
   arrive_expecting(full, sizeof(Buffer::weights));
+  if (is_apart) {
 #pragma unroll
-  for (int dot = 0; dot < kDots; ++dot) {
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      copy_box<kCluster>(shared.buffers[slot].weights[panel][dot][own_lines], stage.weight_map(dot),
-                         step * kDepth + panel * kLineElements, column, group, full,
-                         cache_policy(kEvictWeights));
+    for (int part = 0; part < kCluster; ++part) {
+      copy_part<1>(stage, group, column, step, part, shared.buffers[slot], full);
     }
+  } else {
+    copy_part<kCluster>(stage, group, column, step, cluster_rank(), shared.buffers[slot], full);
   }
 }
 

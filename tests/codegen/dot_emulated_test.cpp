@@ -84,6 +84,13 @@ TEST(EmulatedWgmma, Clusters) {
   check("sm_90a", moe(90, 3, 2, 72, 64, "f16"), "wgmma rows=16 cluster=2");
 }
 
+// Groups have about 96 rows, and pairs of tiles leave some columns over.
+TEST(EmulatedWgmma, ClustersThatTakeColumnsApart) {
+  check("sm_90a", moe(230, 4, 2, 200, 136), "wgmma rows=96 unit=8 consumers=1 cluster=2 claim=1");
+  check("sm_90a", moe(9, 3, 2, 456, 64), "wgmma rows=96 consumers=1 cluster=2 span=2 spool=32");
+  check("sm_90a", gemm(96, 520, 72), "wgmma rows=96 cluster=2");
+}
+
 TEST(EmulatedWgmma, ClaimedTiles) {
   check("sm_90a", moe(150, 3, 2, 136, 64), "wgmma rows=16 cluster=2 claim=1");
   check("sm_90a", moe(60, 3, 2, 648, 64), "wgmma rows=48 claim=1");

@@ -21,6 +21,11 @@ TEST(EmulatedFp8Layer, ManyTokens) {
         "wgmma depth=128 unit=8 cluster=2 claim=1 | wgmma depth=128 unit=8 slices=2 spool=32");
 }
 
+TEST(EmulatedFp8Layer, ClustersThatTakeColumnsApart) {
+  check("sm_90a", layer(9, 2, 2, 272, 384),
+        "wgmma rows=96 depth=128 cluster=2 quantize=1 | wgmma rows=96 depth=128 cluster=2 claim=1");
+}
+
 TEST(EmulatedFp8Layer, SeveralStripsInATile) {
   check("sm_90a", layer(20, 2, 2, 1040, 256),
         "wgmma rows=32 depth=128 span=2 | wgmma rows=32 depth=128 span=8 claim=1");
