@@ -78,7 +78,7 @@ bool Budget::divide_memory(const Needs& needs, const Knobs& knobs) {
         needs.leg_steps * (knobs.rows * needs.row_scale_bytes +
                            ceil_div(knobs.strip(), needs.scale_columns) * needs.column_scale_bytes);
   }
-  const int fixed = plans * (knobs.rows * (8 + needs.row_bytes) + 48 + kBarrierPair) +
+  const int fixed = plans * (knobs.rows * (8 + needs.row_bytes) + 40 + kBarrierPair) +
                     legs * static_cast<int>(round_up(leg, 16) + kBarrierPair) +
                     (knobs.scan ? 4 * knobs.rows : 0) + 64;
   const int lines = knobs.strip() * gemm.dot_count() + knobs.rows;

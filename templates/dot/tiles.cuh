@@ -6,8 +6,13 @@ constexpr int kPieceElements = sizeof(Piece) / kElementBytes;
 
 struct Tile {
   int group;
-  int column;             // The first one.
-  int rows;               // Negative when there is no such tile.
+  int column;  // The first one.
+  int rows;    // Negative when there is no such tile.
+};
+
+struct PlacedTile {
+  Tile tile;
+  int first = 0;          // The position of its first row, for Stage::row_at.
   bool is_apart = false;  // The blocks of its cluster have different weights.
 };
 
@@ -31,10 +36,9 @@ class TileWalk {
     through_lane_ = running_sum(sum);
   }
 
-  // Sets `first` to the position of the tile's first row, for Stage::row_at.
-  DEVICE Tile find(int number, int rank, int& first) const {
+  DEVICE PlacedTile find(int number, int rank) const {
     const int lane = count_ones(lanes_where(through_lane_ <= number));
-    if (lane == kWave) return {0, 0, -1};
+    if (lane == kWave) return {{0, 0, -1}};
     const int lower_lanes = shuffle(through_lane_, maximum(lane - 1, 0));
     int before = lane > 0 ? lower_lanes : 0;
     for (int group = lane * kPerLane;; group += kWave) {
@@ -43,7 +47,7 @@ class TileWalk {
       const int found = count_ones(lanes_where(through <= number));
       if (found < kWave) {
         const int within_group = number - shuffle(through - numbers(rows), found);
-        return place(group + found, shuffle(rows, found), within_group, rank, first);
+        return place(group + found, shuffle(rows, found), within_group, rank);
       }
       before = shuffle(through, kWave - 1);
     }
@@ -72,10 +76,9 @@ class TileWalk {
   }
 
   // A group's rows are shared evenly among its tiles, in units of kRowUnit.
-  DEVICE Tile place(int group, int rows, int number, int rank, int& first) const {
-    first = stage_.start(group);
+  DEVICE PlacedTile place(int group, int rows, int number, int rank) const {
     if (number < numbers_apart(rows)) {
-      return {group, (number * kCluster + rank) * kColumns, rows, true};
+      return {{group, (number * kCluster + rank) * kColumns, rows}, stage_.start(group), true};
     }
     number += numbers_apart(rows) * (kCluster - 1);
     const int down = bundles(rows);
@@ -87,9 +90,8 @@ class TileWalk {
     const int least = units / (down * kCluster);
     const int larger = units % (down * kCluster);
     const int offset = minimum((share * least + minimum(share, larger)) * kRowUnit, rows);
-    first += offset;
-    return {group, number % per_band / height * kColumns,
-            minimum((least + (share < larger)) * kRowUnit, rows - offset)};
+    const int own = minimum((least + (share < larger)) * kRowUnit, rows - offset);
+    return {{group, number % per_band / height * kColumns, own}, stage_.start(group) + offset};
   }
 
   const Stage& stage_;
@@ -127,9 +129,10 @@ DEVICE Tile find_tile(const Stage& stage, int number, int* members) {
   if constexpr (kGrouping == Grouping::Scan) {
     return scan_for_tile(stage, number, members);
   } else {
-    int first = 0;
-    const Tile tile = TileWalk(stage).find(number, 0, first);
-    for (int i = lane_index(); i < tile.rows; i += kWave) members[i] = stage.row_at(first + i);
-    return tile;
+    const PlacedTile found = TileWalk(stage).find(number, 0);
+    for (int i = lane_index(); i < found.tile.rows; i += kWave) {
+      members[i] = stage.row_at(found.first + i);
+    }
+    return found.tile;
   }
 }

@@ -111,9 +111,10 @@ DEVICE void plan_tiles(const Stage& stage, Shared& shared) {
     if constexpr (kGrouping == Grouping::Scan) {
       plan_scanned(stage, shared, number, plan);
     } else {
-      int first = 0;
-      const Tile tile = walk.find(number, cluster_rank(), first);
-      write_plan(stage, tile, [&](int place) { return stage.row_at(first + place); }, plan);
+      const PlacedTile found = walk.find(number, cluster_rank());
+      const auto row_at = [&](int place) { return stage.row_at(found.first + place); };
+      write_plan(stage, found.tile, row_at, plan);
+      if (kApartRows > 0 && lane_index() == 0) plan.is_apart = found.is_apart;
     }
     arrive(&shared.plan_ring.full[at.slot]);
     wave_barrier();

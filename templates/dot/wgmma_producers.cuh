@@ -30,7 +30,7 @@ DEVICE void start_weights(const Stage& stage, Shared& shared, const Strip& strip
   if constexpr (kPlainLoads) return arrive(full);
   const int column = strip.column();
   const int group = strip.plan.tile.group;
-  const bool is_apart = kApartRows > 0 && strip.plan.tile.is_apart;
+  const bool is_apart = kApartRows > 0 && strip.plan.is_apart;
   if constexpr (!kSpools) fence_shared_memory();  // An epilogue may have used the buffer.
   arrive_expecting(full, sizeof(Buffer::weights));
   if (is_apart) {

@@ -41,6 +41,7 @@ struct Plan {
   const Element* inputs[kRows];
   Stage::Row rows[kRows];  // Up to a multiple of kGatherUnit, the last row repeats.
   Tile tile;
+  int is_apart;     // As in PlacedTile.
   int has_zeros;    // An input is null.
   int number;       // Of the tile, as the cluster's first block claimed it.
   Barrier claimed;  // `number` has arrived.
