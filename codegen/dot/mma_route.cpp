@@ -145,8 +145,10 @@ double estimate(const Gemm& gemm, const Traits& traits, const Traffic& traffic,
   // Memory needs tens of kilobytes in flight from each processor to stay busy.
   const double in_flight = std::min(per_processor, resident) * block.ahead * step_bytes;
   const double gaps = 0.3 * std::pow(20'000 / in_flight, 2);
+  // A block takes time to start, which shows if it has little to read.
+  const double starts = 400 / (block.teams * steps * step_bytes);
   const double memory = traffic.memory_time() * (1 + 0.2 * std::min(rereads, 1.0) + pauses + gaps +
-                                                 1.0 / knobs.depth + 8 / traffic.depth);
+                                                 starts + 1.0 / knobs.depth + 8 / traffic.depth);
   const double grouping = knobs.scan ? traffic.rows / 40 : gemm.is_dense() ? 0 : kSortTime;
   // Real routing is less even than this estimate's, which favours room for more rows.
   const double skew = traffic.rows > kRowsOfOneToken ? 1 + 0.08 / knobs.rows : 1;

@@ -80,8 +80,13 @@ class Model {
 
   double memory_time() const {
     const double rereads = strips_ / across_ / knobs_.cluster / traffic_.groups - 1;
-    const double time =
-        traffic_.memory_time() * (1.01 + 0.1 * std::min(rereads, 1.0) + 1e-4 * rows_ * gathered());
+    // Rows that end within a step are slow to gather.
+    const double gathering = 1e-4 * rows_ + (steps_ * knobs_.depth > traffic_.depth ? 0.06 : 0);
+    // A short ring streams less well, and so do two blocks that are on a long k.
+    const double gaps =
+        (budget_.buffers < 4 ? 0.05 : 0) + (knobs_.blocks > 1 && steps_ > 16 ? 0.02 : 0);
+    const double time = traffic_.memory_time() *
+                        (1.01 + 0.1 * std::min(rereads, 1.0) + gathering * gathered() + gaps);
     // Weights that are read once stream faster if they don't push the rest out of L2, unless the
     // rows are so many that they don't stay there anyway.
     if (rereads >= 0.1) return time * (knobs_.evict ? 1.3 : 1);
