@@ -153,8 +153,10 @@ double estimate(const Gemm& gemm, const Traits& traits, const Traffic& traffic,
   // Real routing is less even than this estimate's, which favours room for more rows.
   const double skew = traffic.rows > kRowsOfOneToken ? 1 + 0.08 / knobs.rows : 1;
   // Shared memory that this step leaves free lets the next one begin its loads. A step that
-  // starts with nothing in flight gains more by filling it with loads of its own.
-  const double crowding = traits.starts_cold ? 1 : std::min(per_processor / resident, 1.0);
+  // starts with nothing in flight gains more by filling it with loads of its own, and by steps
+  // small enough that multiplying starts early.
+  const double crowding =
+      traits.starts_cold ? 1 + 5 / steps : std::min(per_processor / resident, 1.0);
   return overlapped(overlapped(memory, latency), overlapped(cache, matrix)) * skew + grouping +
          crowding - (knobs.combine ? kLaunchTime : 0) - (knobs.prefetch ? kMemoryLatency : 0);
 }
