@@ -97,7 +97,8 @@ class WgmmaRoute : public DotRoute<Knobs> {
 
   // No other loop has wgmma's bits for e4m3, and the other is faster on plain loads.
   bool serves(const Gemm& gemm) const override {
-    return gemm.dtype == DType::E4M3 || (gemm.element_bytes() == 2 && !Needs(gemm).plain_loads);
+    return gemm.dtype == DType::E4M3 ||
+           (gemm.element_bytes() == 2 && can_copy_asynchronously(gemm));
   }
 
   bool allows(const Gemm& gemm, const Knobs& knobs) const override {

@@ -15,6 +15,8 @@ constexpr int kMostLegSteps = 4;
 constexpr int kChunkRows = 16;
 constexpr int kBarrierPair = 16;
 
+}  // namespace
+
 bool can_copy_asynchronously(const Gemm& gemm) {
   language::Program copy = gemm.program;
   return gemm.input.aligned && copy.constant(gemm.depth).value_or(0) > 0 &&
@@ -22,8 +24,6 @@ bool can_copy_asynchronously(const Gemm& gemm) {
            return map_weights(gemm, weights, 64, copy).has_value();
          });
 }
-
-}  // namespace
 
 const KnobTable<Knobs>& knob_table() {
   static const KnobTable<Knobs> table(

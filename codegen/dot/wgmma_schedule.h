@@ -34,6 +34,8 @@ struct Knobs {
 
 const KnobTable<Knobs>& knob_table();
 
+bool can_copy_asynchronously(const Gemm& gemm);
+
 // What a product asks of every schedule.
 struct Needs {
   explicit Needs(const Gemm& gemm);
