@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <map>
 
+#include "dashboard/edits.h"
 #include "dashboard/run.h"
 #include "dashboard/statistics.h"
 #include "isobit/dashboard.h"
@@ -52,8 +53,10 @@ Comparison compare_runs(const std::string& old_path, const std::string& new_path
 
   std::vector<Comparison::Row> rows;
   int64_t unhashed = 0;
+  const auto edits = dashboard::edits_between(before, after);
   for (const Result& result : after.results) {
-    const auto match = unmatched.extract(result.name);
+    const auto edit = edits.find(result.name);
+    const auto match = unmatched.extract(edit == edits.end() ? result.name : edit->second);
     const Result& old = match ? *match.mapped() : Result();
     Comparison::Row& row = rows.emplace_back(dashboard::judge(old, result, options));
     if (!match && result.timing) row.verdict = Verdict::Added;

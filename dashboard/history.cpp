@@ -4,7 +4,9 @@
 #include <filesystem>
 #include <map>
 #include <set>
+#include <utility>
 
+#include "dashboard/edits.h"
 #include "dashboard/statistics.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -71,6 +73,16 @@ std::optional<Regression> find_regression(const std::vector<Point>& points,
   return worst;
 }
 
+using SkuAndName = std::pair<std::string_view, std::string_view>;
+
+std::map<SkuAndName, size_t> last_runs(std::span<const Run> runs) {
+  std::map<SkuAndName, size_t> last;
+  for (size_t run = 0; run < runs.size(); ++run) {
+    for (const Result& result : runs[run].results) last[{runs[run].sku, result.name}] = run;
+  }
+  return last;
+}
+
 }  // namespace
 
 std::vector<Run> read_runs(std::span<const std::string> paths) {
@@ -94,11 +106,20 @@ std::vector<Run> read_runs(std::span<const std::string> paths) {
 
 std::vector<Series> series_of(std::span<const Run> runs, const CompareOptions& options) {
   std::vector<Series> all;
-  std::map<std::pair<std::string_view, std::string_view>, size_t> positions;
+  std::map<SkuAndName, size_t> positions;
+  const std::map<SkuAndName, size_t> last_run = last_runs(runs);
+  std::map<std::string_view, const Run*> latest_of_sku;
   for (size_t run = 0; run < runs.size(); ++run) {
+    const std::string& sku = runs[run].sku;
+    if (const Run* before = std::exchange(latest_of_sku[sku], &runs[run])) {
+      for (const auto& [name, old_name] : edits_between(*before, runs[run])) {
+        // A name that comes back may be another workload's, and keeps its series.
+        if (last_run.at({sku, old_name}) > run) continue;
+        positions.try_emplace({sku, name}, positions.at({sku, old_name}));
+      }
+    }
     for (const Result& result : runs[run].results) {
-      const auto [position, is_new] =
-          positions.try_emplace({runs[run].sku, result.name}, all.size());
+      const auto [position, is_new] = positions.try_emplace({sku, result.name}, all.size());
       if (is_new) all.emplace_back();
       std::vector<Point>& points = all[position->second].points;
       const Verdict verdict = judge(baseline_for(points, points.size()), result, options).verdict;

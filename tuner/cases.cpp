@@ -7,8 +7,10 @@
 #include <variant>
 
 #include "isobit/tuning.h"
+#include "language/digest.h"
 #include "support/error.h"
 #include "support/text.h"
+#include "templates/templates.h"
 #include "tuner/subject.h"
 
 namespace isobit {
@@ -99,6 +101,16 @@ std::vector<Bindings> combine(const std::vector<Bindings>& earlier, const Settin
   return all;
 }
 
+// Empty for a shipped kernel, whose history goes on whatever a release does to its text.
+std::string text_tag(const Kernel& kernel) {
+  const std::string& name = kernel.signature().name;
+  const auto shipped = templates::kernel_source(name);
+  if (shipped == kernel.source()) return {};
+  const std::string digest = language::digest_of(*runtime::definition_of(kernel).source, name);
+  if (shipped && digest == language::digest_of({name, std::string(*shipped)}, name)) return {};
+  return " @" + digest;
+}
+
 }  // namespace
 
 std::vector<Bindings> expand_settings(const Signature& signature,
@@ -126,7 +138,7 @@ Routing parse_routing(std::string_view text) {
 }
 
 std::string name_of(const Case& item) {
-  std::string name = item.kernel.signature().name + " " + to_string(tuner::bindings_of(item));
+  std::string name(trim(item.kernel.signature().name + " " + to_string(tuner::bindings_of(item))));
   for (const auto& [tensor, placement] : item.placements) {
     if (!placement.strides.empty()) {
       name += fmt::format(" {}.strides={}", tensor, fmt::join(placement.strides, ","));
@@ -137,6 +149,7 @@ std::string name_of(const Case& item) {
     if (placement.offset != 0) name += fmt::format(" {}.offset={}", tensor, placement.offset);
   }
   if (item.routing == Routing::Zipf) name += " zipf";
+  name += text_tag(item.kernel);
   std::ranges::replace(name, ' ', '/');
   return name;
 }

@@ -141,7 +141,7 @@ class Reader {
     const size_t earlier = workload_.size();
     for (Bindings& bindings : expand_settings(item.kernel.signature(), settings_of(fields))) {
       item.bindings = std::move(bindings);
-      if (!seen_.emplace(&item.kernel.source(), name_of(item)).second) continue;
+      if (!seen_.insert(name_of(item)).second) continue;
       workload_.push_back(item);
     }
     if (workload_.size() > kMaxCases) fail(ErrorKind::Argument, "the limit is {} cases", kMaxCases);
@@ -177,7 +177,7 @@ class Reader {
   std::string folder_;
   DeviceKind device_;
   std::map<std::pair<std::string, std::string>, Kernel> kernels_;
-  std::set<std::pair<const std::string*, std::string>> seen_;
+  std::set<std::string> seen_;
   Workload workload_;
 };
 

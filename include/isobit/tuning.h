@@ -39,7 +39,8 @@ struct Case {
 
 using Workload = std::vector<Case>;
 
-// "moe/E=8/F=bf16/H=4096/I=7168/S=2/T=64", then any placements and routing.
+// "moe/E=8/F=bf16/H=4096/I=7168/S=2/T=64", then any placements and routing. Any text but a shipped
+// kernel's adds a hash of its tokens, as in "/@5c1e09ab".
 std::string name_of(const Case& item);
 
 // Throws if the kernel of a case doesn't accept its bindings or placements. It needs no device.

@@ -1,6 +1,7 @@
 // The regression gate: reading runs, verdicts, and the Markdown.
 #include <gmock/gmock.h>
 
+#include "dashboard/history.h"
 #include "isobit/dashboard.h"
 #include "isobit/error.h"
 #include "support/files.h"
@@ -68,6 +69,29 @@ TEST_F(Compare, OneRepetitionGetsAWideMarginAndAWarning) {
   const Comparison comparison = compare(run_of({100}), run_of({115}));
   EXPECT_TRUE(comparison.regressed());
   EXPECT_THAT(comparison.warnings, ElementsAre(HasSubstr("fewer than 3 repetitions")));
+}
+
+TEST_F(Compare, AnEditedKernelIsFollowedWhereThatIsUnambiguous) {
+  const auto run_with = [](const std::string& hashes) {
+    json run = kSteady;
+    for (const char hash : hashes) {
+      const json extra{{"name", std::string("k/T=2/@") + hash},
+                       {"output_hash", std::string(1, hash)}};
+      run["benchmarks"].push_back(run_of({1}, extra)["benchmarks"][0]);
+    }
+    return run;
+  };
+  EXPECT_FALSE(compare(run_with("ab"), run_with("ba")).regressed());
+  EXPECT_EQ(verdict(run_with("ab"), run_with("ac")), Verdict::BitsChanged);
+  EXPECT_FALSE(compare(run_with("ab"), run_with("c")).regressed());
+
+  const auto series = [](const std::string& hashes) {
+    std::vector<dashboard::Run> runs;
+    for (const char hash : hashes) runs.push_back({.results = {{std::string("k/@") + hash}}});
+    return dashboard::series_of(runs, {}).size();
+  };
+  EXPECT_EQ(series("aabc"), 1);
+  EXPECT_EQ(series("abab"), 2);
 }
 
 TEST_F(Compare, ChangedBitsFailEvenWhenFaster) {

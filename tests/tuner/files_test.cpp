@@ -23,6 +23,13 @@ std::vector<std::string> names_of(const Workload& workload) {
   return names;
 }
 
+// Without the hashes of their texts.
+std::vector<std::string> shapes_of(const Workload& workload) {
+  std::vector<std::string> names = names_of(workload);
+  for (std::string& name : names) name = name.substr(0, name.find("/@"));
+  return names;
+}
+
 std::string refusal(const std::function<void()>& action) {
   try {
     action();
@@ -131,6 +138,39 @@ TEST_F(Files, ABadWorkloadIsRefusedWithTheCause) {
   }
 }
 
+TEST(Names, TellProgramsApartAndNothingElse) {
+  const auto name = [](const std::string& above, const std::string& value) {
+    const std::string kernel = "kernel k(x: f32[]) -> (y: f32[]) { y = " + value + " }";
+    return name_of({Kernel::from_source(above + kernel, "k")});
+  };
+  const std::string functions = "fn f(a) = a + 1 fn g(a) = f(a) ";
+  const std::string usual = name(functions, "g(x)");
+  EXPECT_THAT(usual, ::testing::MatchesRegex("k/@[0-9a-f]{8}"));
+  EXPECT_NE(name(functions, "f(x)"), usual);
+  EXPECT_NE(name("fn f(a) = a + 2 fn g(a) = f(a) ", "g(x)"), usual);
+  EXPECT_EQ(name(functions, "g( x )  # A comment.\r\n"), usual);
+  EXPECT_EQ(name(functions + "fn k(a) = a kernel j() -> (y: f32[]) { y = k(1) } ", "g(x)"), usual);
+
+  const std::string norm = Kernel::load("rms_norm").source();
+  const auto norm_name = [](const std::string& text) {
+    return name_of({Kernel::from_source(text), {.sizes = {{"H", 8}}}});
+  };
+  EXPECT_EQ(norm_name("# A copy.\n" + norm), "rms_norm/H=8");
+  EXPECT_NE(norm_name(with_constant(norm, "eps", 1e-5F)),
+            norm_name(with_constant(norm, "eps", 1e-6F)));
+}
+
+// Users' histories go by these, so a release must print its variants with the same tokens.
+TEST(Names, OfPrintedVariantsStayAsReleased) {
+  const auto name = [](const std::string& text) { return name_of({Kernel::from_source(text)}); };
+  EXPECT_EQ(name(moe_source({.activation = "gelu", .expert_map = true})),
+            "fused_experts/@554c2320");
+  EXPECT_EQ(name(moe_source({.codes = DType::E4M3, .expert_map = true})),
+            "fused_experts/@f8e1cbc3");
+  EXPECT_EQ(name(with_constant(Kernel::load("rms_norm").source(), "eps", 1e-6F)),
+            "rms_norm/@9fccf011");
+}
+
 // Every later release must read these files.
 TEST(Workloads, OfVersionOneAreRead) {
   const auto gather = [](const std::string& rows) {
@@ -138,9 +178,9 @@ TEST(Workloads, OfVersionOneAreRead) {
            "/P=3/row=i32/x.row_padding=5/y.strides=8,2/y.offset=1/zipf";
   };
   EXPECT_THAT(names_of(read_workload("tests/tuner/data/version1.json", DeviceKind::Cuda)),
-              ElementsAre(gather("2"), gather("4"), "k/N=7"));
+              ElementsAre(gather("2"), gather("4"), "k/N=7/@bc37b86f"));
   EXPECT_THAT(names_of(read_workload("tests/tuner/data/version1.json", DeviceKind::Cpu)),
-              ElementsAre(gather("1"), "k/N=7"));
+              ElementsAre(gather("1"), "k/N=7/@bc37b86f"));
   EXPECT_THAT(names_of(read_workload("tests/tuner/data/version1.jsonl", DeviceKind::Cpu)),
               ElementsAre("silu_and_mul/D=8/F=f16/T=3/x.strides=1,3"));
 }
@@ -202,7 +242,7 @@ TEST(Models, EachFamilyGetsItsLayerItsRouterAndItsSharedExpert) {
         shared(8192)}},
       {"olmoe", {"moe/E=64/F=bf16/H=2048/I=1024/S=8/T=1", route("E=64/F=bf16/G=1/K=8", 0, 0)}}};
   for (const auto& [model, names] : plans) {
-    EXPECT_EQ(names_of(plan_for_one_token(config_of(model)).workload), names) << model;
+    EXPECT_EQ(shapes_of(plan_for_one_token(config_of(model)).workload), names) << model;
   }
 }
 
@@ -223,7 +263,7 @@ TEST(Models, TheTypeDecidesWhatTheKeysLeaveOut) {
 
 TEST(Models, ParallelismDividesTheWidthAndTheExperts) {
   const std::string qwen = config_of("qwen3_30b");
-  EXPECT_EQ(name_of(plan_for_one_token(qwen, 8, 4).workload[0]),
+  EXPECT_EQ(shapes_of(plan_for_one_token(qwen, 8, 4).workload)[0],
             "fused_experts/E=32/F=bf16/G=128/H=2048/I=96/S=8/T=1");
   EXPECT_THAT(refusal([&] { plan_for_one_token(config_of("glm5"), 3); }), HasSubstr("isobit pad"));
   for (const char* unpaddable : {"mixtral", "olmoe", "qwen3_next", "qwen3_30b"}) {
