@@ -20,6 +20,7 @@ namespace isobit {
 namespace {
 
 constexpr size_t kMaxBucketsPerCase = 8192;
+constexpr int kMaxOpenIndexTensors = 8;
 
 using Sizes = std::vector<int64_t>;
 
@@ -43,15 +44,25 @@ std::vector<Sizes> buckets_up_to(const Sizes& dyn, std::string_view name) {
   return buckets;
 }
 
+// Every mix of i32 and i64 among the index tensors that the case leaves open.
 std::vector<Case> with_each_index_width(const Case& item) {
-  Case narrow = item;
+  const Bindings given = tuner::bindings_of(item);
+  std::vector<Case> all{item};
   for (const Parameter& parameter : item.kernel.signature().parameters) {
-    if (parameter.type != "index" || item.kernel.bindings().dtypes.contains(parameter.name))
-      continue;
-    narrow.bindings.dtypes.emplace(parameter.name, DType::I32);
+    if (parameter.type != "index" || given.dtypes.contains(parameter.name)) continue;
+    const size_t wide = all.size();
+    if (wide == size_t{1} << kMaxOpenIndexTensors) {
+      fail(ErrorKind::Argument,
+           "{} leaves the widths of more than {} index tensors open; set some, as in {}=i32",
+           name_of(item), kMaxOpenIndexTensors, parameter.name);
+    }
+    for (size_t i = 0; i < wide; ++i) {
+      Case narrow = all[i];
+      narrow.bindings.dtypes.emplace(parameter.name, DType::I32);
+      all.push_back(std::move(narrow));
+    }
   }
-  if (narrow.bindings == item.bindings) return {item};
-  return {item, narrow};
+  return all;
 }
 
 // An architecture also stands for each of its SKUs that the user has tuned.

@@ -261,6 +261,25 @@ TEST_F(Bundles, ServeEverySizeUpToTheirsWithNoCompilerHomeOrPath) {
               fails_with(ErrorKind::Environment, "H=40"));
 }
 
+TEST_F(Bundles, ServeEveryMixOfIndexWidths) {
+  const auto sum_with = [](const std::string& more) {
+    return Kernel::from_source("kernel mixed(a: index[4], b: index[4]" + more +
+                               ") -> (y: i64[4]) { y[i] = a[i] + b[i] }");
+  };
+  std::string seven;
+  for (const char name : std::string("cdefghj")) seven += std::string(", ") + name + ": index[4]";
+  EXPECT_THAT([&] { pack({sum_with(seven)}); }, fails_with(ErrorKind::Argument, "more than 8"));
+  EXPECT_EQ(pack({sum_with(""), {.dtypes = {{"a", DType::I32}}}}).binaries, 2);
+  pack({sum_with("")});
+  const ScopedVariable variables[] = {{"ISOBIT_BUNDLE", path("bundle")},
+                                      {"ISOBIT_NO_COMPILE", "1"}};
+  for (const DType a : {DType::I32, DType::I64}) {
+    for (const DType b : {DType::I32, DType::I64}) {
+      Rig(host(), sum_with(""), {.dtypes = {{"a", a}, {"b", b}}}).expect_exact();
+    }
+  }
+}
+
 TEST_F(Bundles, CarryTunedSchedulesToAMachineWithNoTables) {
   Rig rig(host(), "silu_and_mul", bf16({{"T", 2}, {"D", 3000}}));
   const auto specialization = runtime::specialize(runtime::definition_of(rig.kernel()),
