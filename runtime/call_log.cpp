@@ -1,18 +1,58 @@
 #include "runtime/call_log.h"
 
-#include <nlohmann/json.hpp>
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
 
 #include "support/environment.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/formats.h"
+#include "support/json.h"
 #include "support/log.h"
+#include "support/text.h"
 #include "templates/templates.h"
 
 namespace isobit::runtime {
 namespace {
 
+namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
+
+// Room for comments above a log's header.
+constexpr size_t kHeadBytes = 1 << 16;
+
+fs::path current_folder() noexcept {
+  std::error_code ignored;
+  return fs::current_path(ignored);
+}
+
+// As of loading, so that a log stays in one place when the process or its children change folder.
+// Never destroyed, because other threads may log while the process exits.
+const fs::path* const kFirstFolder = new fs::path(current_folder());
+
+// A line at the end of anything else, a workload in plain JSON or in UTF-16 included, would ruin
+// it.
+void require_log(const std::string& path) {
+  std::error_code ignored;
+  if (!fs::is_regular_file(path, ignored)) return;
+  std::string head(kHeadBytes, '\0');
+  head.resize(std::ifstream(path).read(head.data(), kHeadBytes).gcount());
+  if (head.empty()) return;
+  if (head.starts_with("\xef\xbb\xbf")) head.erase(0, 3);
+  std::ranges::replace(head, '\r', '\n');
+  const std::vector<std::string_view> lines = split(head, '\n');
+  const auto first = std::ranges::find_if_not(lines, is_blank_or_comment);
+  nlohmann::json header;
+  if (first != lines.end())
+    header = nlohmann::json::parse(*first, nullptr, /*allow_exceptions=*/false);
+  if (!is_workload_header(header)) {
+    fail(ErrorKind::Argument,
+         "{} is not a log, so nothing is added to it; name a new file, or a workload in JSON Lines",
+         path);
+  }
+  refuse_if_newer(kWorkloadFormat, json_integer(header["version"]).value_or(0), path);
+}
 
 Json entry_of(const language::Definition& kernel, const Binding& binding) {
   Json entry = Json::object();
@@ -38,16 +78,18 @@ Json entry_of(const language::Definition& kernel, const Binding& binding) {
 }  // namespace
 
 void log_call(const char* variable, const language::Definition& kernel, const Binding& binding) {
-  const auto path = text_variable(variable);
-  if (!path) return;
+  const auto name = text_variable(variable);
+  if (!name) return;
+  const std::string path = *kFirstFolder / *name;
+  // In ASCII, a line that is cut short can't end within a character.
   const std::string line =
-      entry_of(kernel, binding).dump(-1, ' ', false, Json::error_handler_t::replace);
+      entry_of(kernel, binding)
+          .dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
   try {
-    refuse_to_overwrite_newer(*path);
-    append_to_file(*path, fmt::format("{{\"version\":{}}}\n", kWorkloadFormat.version),
-                   line + "\n");
+    require_log(path);
+    append_to_file(path, fmt::format("{{\"version\":{}}}\n", kWorkloadFormat.version), line + "\n");
   } catch (const Error& error) {
-    warn_once(*path, fmt::format("{}: {}", variable, error.what()));
+    warn_once(path, fmt::format("{}: {}", variable, error.what()));
   }
 }
 

@@ -13,6 +13,7 @@
 #include <cstdlib>
 #include <random>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "support/error.h"
@@ -68,6 +69,18 @@ bool is_same_file(int descriptor, const std::string& path) {
          opened.st_ino == named.st_ino;
 }
 
+// 0 if it is missing, or is a pipe or a device.
+int64_t size_of_file(const std::string& path) {
+  struct stat status{};
+  return ::stat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : 0;
+}
+
+bool ends_in_mid_line(const std::string& path, int64_t size) {
+  const Descriptor file(path, O_RDONLY);
+  char last = 0;
+  return ::pread(file.number(), &last, 1, size - 1) == 1 && last != '\n';
+}
+
 }  // namespace
 
 std::string read_file(const std::string& path, int64_t max_bytes) {
@@ -119,10 +132,16 @@ void write_file(const std::string& path, std::string_view bytes) {
 
 void append_to_file(const std::string& path, std::string_view header, std::string_view bytes) {
   const FileLock lock(path + ".lock");
-  struct stat old{};
-  const bool is_new = ::stat(path.c_str(), &old) != 0 || old.st_size == 0;
-  const std::string added = std::string(is_new ? header : "").append(bytes);
-  if (!write_all(path, O_CREAT | O_APPEND, added)) fail_to_write(path, errno);
+  const int64_t size = size_of_file(path);
+  const std::string_view lead = size == 0 ? header : ends_in_mid_line(path, size) ? "\n" : "";
+  const std::string added = std::string(lead).append(bytes);
+  if (write_all(path, O_CREAT | O_APPEND, added)) return;
+  const int error = errno;
+  // Where the lock couldn't be had, more than this may have been added.
+  if (const int64_t grown = size_of_file(path) - size; grown > 0 && grown < std::ssize(added)) {
+    std::ignore = ::truncate(path.c_str(), size);
+  }
+  fail_to_write(path, error);
 }
 
 void append_line(const std::string& path, std::string_view line) {

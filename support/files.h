@@ -24,7 +24,8 @@ std::string read_text_file(const std::string& path, int64_t max_bytes);
 // and ErrorKind::Environment if the disk refuses.
 void write_file(const std::string& path, std::string_view bytes);
 
-// Adds to a file, which starts with `header` if it is new. Throws as write_file() does.
+// Adds to a file, on a line of their own, all the bytes or none. A new or empty file gets `header`
+// first. Throws as write_file() does.
 void append_to_file(const std::string& path, std::string_view header, std::string_view bytes);
 
 // Adds a line to a file that ends with one. Until it is whole, the line starts with a `#`, so that

@@ -144,6 +144,15 @@ json parse_json(std::string_view text, std::string_view origin, std::string_view
   return builder.take();
 }
 
+bool is_cut_short(std::string_view line) {
+  int64_t depth = 0;
+  for (size_t at = 0; at < line.size(); at = token_end(line, at)) {
+    depth += static_cast<int>(line[at] == '{') - static_cast<int>(line[at] == '}');
+    if (depth <= 0) return false;
+  }
+  return depth > 0;
+}
+
 std::optional<int64_t> json_integer(const json& value) {
   if (value.is_string()) return parse_integer(trim(value.get_ref<const std::string&>()));
   if (value.is_number_integer()) return parse_integer(value.dump());

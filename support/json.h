@@ -24,6 +24,14 @@ inline bool is_blank_or_comment(std::string_view line) {
   return line.empty() || line.starts_with('#') || line.starts_with("//");
 }
 
+// The first line of a workload in JSON Lines.
+inline bool is_workload_header(const nlohmann::json& line) {
+  return line.is_object() && line.size() == 1 && line.contains("version");
+}
+
+// Whether a line starts an object and never closes it, as when its writer was stopped.
+bool is_cut_short(std::string_view line);
+
 // A whole number, whether it is written 128, 128.0 or "128".
 std::optional<int64_t> json_integer(const nlohmann::json& value);
 

@@ -10,6 +10,7 @@
 #include "support/files.h"
 #include "support/formats.h"
 #include "support/json.h"
+#include "support/log.h"
 #include "support/text.h"
 #include "templates/templates.h"
 #include "tuner/results.h"
@@ -91,12 +92,17 @@ json parse_document(std::string_view text, const std::string& path) {
   const auto header = std::ranges::find_if_not(lines, is_blank_or_comment);
   json first;
   if (header != lines.end()) first = json::parse(*header, nullptr, /*allow_exceptions=*/false);
-  if (!first.is_object() || first.size() != 1 || !first.contains("version")) {
+  if (!is_workload_header(first)) {
     return parse_json(text, path);
   }
   json& entries = first["kernels"] = json::array();
   for (size_t i = 0; i < lines.size(); ++i) {
     if (is_blank_or_comment(lines[i]) || lines[i] == *header) continue;
+    if (is_cut_short(lines[i])) {
+      warn_once(fmt::format("{}:{}", path, i),
+                fmt::format("line {} of {} is cut short, so it is left out", i + 1, path));
+      continue;
+    }
     entries.push_back(parse_json(lines[i], fmt::format("line {} of {}", i + 1, path)));
   }
   return first;

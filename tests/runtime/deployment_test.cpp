@@ -1,5 +1,8 @@
 // Which schedule and which binary a call gets: tables, the disk cache, bundles and the call logs.
 
+#include <sys/resource.h>
+
+#include <csignal>
 #include <set>
 
 #include "cache/bundle.h"
@@ -155,11 +158,60 @@ TEST_F(Tables, MissesAreLoggedAsAWorkload) {
   EXPECT_EQ(read_workload(path("calls.jsonl"), DeviceKind::Cpu).size(), 3);
 }
 
-TEST_F(Tables, ALogFromANewerIsobitIsLeftUntouched) {
-  const ScopedVariable calls("ISOBIT_CALL_LOG", path("calls.jsonl"));
-  write_file(path("calls.jsonl"), "{\"version\":2}\n");
-  Rig(host(), "silu_and_mul", bf16({{"T", 3}, {"D", 8}})).expect_exact();
-  EXPECT_EQ(read_file(path("calls.jsonl"), 1000), "{\"version\":2}\n");
+class Logs : public WithCache {
+ protected:
+  static void log_a_call(const std::string& log) {
+    const ScopedVariable calls("ISOBIT_CALL_LOG", log);
+    Rig(host(), "silu_and_mul", bf16({{"T", 3}, {"D", 8}})).expect_exact();
+  }
+};
+
+TEST_F(Logs, LeaveAnyOtherFileUntouchedAndSaySo) {
+  int count = 0;
+  for (const std::string& text : std::vector<std::string>{
+           "{\"version\":2}\n", "{\"version\": 1, \"kernels\": []}\n", "{\n\"version\": 1}\n",
+           cache::Table().text(), "isobit-bundle 1\n\xff", "# A kernel.\nkernel",
+           std::string("\xff\xfe{\0", 4)}) {
+    const std::string file = path(std::to_string(++count).c_str());
+    write_file(file, text);
+    ::testing::internal::CaptureStderr();
+    log_a_call(file);
+    EXPECT_THAT(::testing::internal::GetCapturedStderr(), ::testing::HasSubstr(file));
+    EXPECT_EQ(read_file(file, 1000), text);
+  }
+}
+
+TEST_F(Logs, GoOnAfterAnEditOrALineThatWasCutShort) {
+  for (const char* text : {"", "\xef\xbb\xbf# Monday\r\n{\"version\": 1}\r\n", "{\"version\":1}",
+                           "{\"version\":1}\n{\"kernel\":\"si"}) {
+    write_file(path("log"), text);
+    log_a_call(path("log"));
+    EXPECT_EQ(read_workload(path("log"), DeviceKind::Cpu).size(), 1) << text;
+  }
+}
+
+TEST_F(Logs, KeepNoPartOfALineThatTheDiskRefuses) {
+  log_a_call(path("log"));
+  const std::string before = read_file(path("log"), 1000);
+  const auto log_to_full_disk = [&] {
+    const rlimit limit{before.size() + 20, before.size() + 20};
+    std::signal(SIGXFSZ, SIG_IGN);
+    ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &limit), 0);
+    log_a_call(path("log"));
+  };
+  EXPECT_TRUE(Forked(log_to_full_disk).passes());
+  EXPECT_EQ(read_file(path("log"), 1000), before);
+}
+
+TEST_F(Logs, StayInPlaceWhenTheProcessChangesFolder) {
+  namespace fs = std::filesystem;
+  const fs::path first = fs::current_path();
+  const std::string log = fs::relative(path("log"));
+  fs::create_directories(path("a/b/c/d/e/f/g/h"));
+  fs::current_path(path("a/b/c/d/e/f/g/h"));
+  log_a_call(log);
+  fs::current_path(first);
+  EXPECT_TRUE(fs::exists(path("log")));
 }
 
 class DiskCache : public WithCache {

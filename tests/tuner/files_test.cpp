@@ -102,7 +102,19 @@ TEST_F(Files, ALogOfMissesIsAWorkloadWithoutItsRepeats) {
               ElementsAre("silu_and_mul/D=8/F=f16/T=3"));
   EXPECT_THAT(names_of(read("# Monday\n{\"version\":1}\n" + line + "\n// {\"ker")),
               ElementsAre("silu_and_mul/D=8/F=f16/T=3"));
-  EXPECT_THAT(refusal([&] { read("{\"version\":1}\n" + line + "\n{\"ker"); }), HasSubstr("line 3"));
+  EXPECT_THAT(refusal([&] { read("{\"version\":1}\n" + line + "\n{ker}"); }), HasSubstr("line 3"));
+}
+
+TEST_F(Files, ALineOfALogThatIsCutAnywhereCostsAWarning) {
+  const std::string line = R"({"kernel":"silu_and_mul","set":{"F":"f16","D":8,"T":3}})";
+  const std::string torn = R"({"set":{"N":1},"source":"# \"}}\" \\\n"})";
+  for (size_t length = 1; length < torn.size(); ++length) {
+    const std::string path =
+        save("{\"version\":1}\n" + torn.substr(0, length) + "\n" + line, std::to_string(length));
+    ::testing::internal::CaptureStderr();
+    EXPECT_NO_THROW(EXPECT_EQ(read_workload(path, DeviceKind::Cpu).size(), 1));
+    EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("line 2 of " + path));
+  }
 }
 
 TEST_F(Files, ABadWorkloadIsRefusedWithTheCause) {
