@@ -43,7 +43,7 @@ ExitStatus run(const Arguments& arguments) {
   if (options.devices.size() > 1) fail(ErrorKind::Argument, "bench runs on one device");
   const DeviceId device = options.devices.front();
   const Workload workload = select_cases(arguments, named_workload(arguments, device.kind));
-  check_output_path(arguments);
+  check_output_path(arguments, kRunFormat);
   const std::vector<Result> results = run_and_show(arguments, workload, options);
   if (arguments.has("--out")) {
     const std::string commit =

@@ -22,7 +22,7 @@ std::vector<std::string> chosen_targets(const Arguments& arguments) {
 }
 
 ExitStatus run(const Arguments& arguments) {
-  check_output_path(arguments);
+  check_output_path(arguments, kBundleFormat);
   const std::vector<std::string> targets = chosen_targets(arguments);
   const auto is_host = [](const std::string& target) { return target.starts_with("host"); };
   // A workload file may give smaller sizes for the host.

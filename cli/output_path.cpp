@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "support/error.h"
-#include "support/formats.h"
 
 namespace isobit::cli {
 namespace {
@@ -19,9 +18,30 @@ bool is_same_file(const std::string& one, const std::string& other) {
          S_ISREG(first.st_mode) && first.st_dev == second.st_dev && first.st_ino == second.st_ino;
 }
 
+std::vector<std::string> inputs_of(const Arguments& arguments) {
+  std::vector<std::string> paths;
+  for (const std::string& kernel : arguments.list("KERNEL")) {
+    paths.insert(paths.end(), {kernel, kernel.substr(0, kernel.rfind(':'))});
+  }
+  for (const std::string& model : arguments.list("--model")) {
+    paths.insert(paths.end(), {model, model + "/config.json"});
+  }
+  return paths;
+}
+
+void refuse_another_kind(const std::string& path, std::optional<StoredFormat> written) {
+  struct stat file{};
+  if (stat(path.c_str(), &file) != 0 || !S_ISREG(file.st_mode) || file.st_size == 0) return;
+  const std::string_view found = format_name_of(path);
+  if (found == (written ? written->name : "")) return;
+  fail(ErrorKind::Argument,
+       "--out is '{}', which is {} {} and would be lost; remove it, or name another file", path,
+       found.empty() ? "no" : "a", found.empty() ? written->name : found);
+}
+
 }  // namespace
 
-void check_output_path(const Arguments& arguments) {
+void check_output_path(const Arguments& arguments, std::optional<StoredFormat> written) {
   if (!arguments.has("--out")) return;
   const std::string path = arguments.text("--out");
   const std::string folder = path.substr(0, path.rfind('/') + 1) + ".";
@@ -29,10 +49,7 @@ void check_output_path(const Arguments& arguments) {
   if (access((path + "/.").c_str(), F_OK) == 0) {
     fail(ErrorKind::Argument, "--out is '{}', a folder; name a file", path);
   }
-  const std::string kernel = arguments.text("KERNEL");
-  const std::string model = arguments.text("--model");
-  for (const std::string& input :
-       {kernel, kernel.substr(0, kernel.rfind(':')), model, model + "/config.json"}) {
+  for (const std::string& input : inputs_of(arguments)) {
     if (is_same_file(path, input)) {
       fail(ErrorKind::Argument, "--out is '{}', which this command reads; name another file", path);
     }
@@ -41,6 +58,7 @@ void check_output_path(const Arguments& arguments) {
     fail(ErrorKind::Argument, "{} can't be written: {}", path, std::strerror(errno));
   }
   refuse_to_overwrite_newer(path);
+  refuse_another_kind(path, written);
 }
 
 }  // namespace isobit::cli

@@ -2,10 +2,13 @@
 #pragma once
 
 #include "command.h"
+#include "support/formats.h"
 
 namespace isobit::cli {
 
 // Refuses a path that can't be written, the command's own input, and a file from a newer isobit.
-void check_output_path(const Arguments& arguments);
+// A command that writes one of isobit's formats may replace only a file of that format, and the
+// others no file of any.
+void check_output_path(const Arguments& arguments, std::optional<StoredFormat> written = {});
 
 }  // namespace isobit::cli

@@ -59,7 +59,7 @@ std::string inherited_file(const std::string& text) {
 }  // namespace
 
 void tune_on_ray(const Arguments& arguments) {
-  check_output_path(arguments);
+  check_output_path(arguments, kTableFormat);
   const auto budget = arguments.seconds("--budget");
   const nlohmann::json request{
       {"address", arguments.text("--ray")},

@@ -4,7 +4,6 @@
 #include "ray.h"
 #include "selection.h"
 #include "support/error.h"
-#include "support/files.h"
 #include "sweeping.h"
 
 namespace isobit::cli {
@@ -30,9 +29,9 @@ ExitStatus run(const Arguments& arguments) {
     print_plan(workload, arguments.has("--json"));
     return kFine;
   }
-  check_output_path(arguments);
+  check_output_path(arguments, kTableFormat);
   const std::vector<Result> results = run_and_show(arguments, workload, options);
-  if (arguments.has("--out")) write_file(arguments.text("--out"), table_text(results));
+  if (arguments.has("--out")) add_to_table(results, arguments.text("--out"));
   return status_of(results);
 }
 
@@ -47,7 +46,7 @@ const Registration kTune(
                     {"--exhaustive", "", "Try four times as many candidates, each in full"},
                     {"--retune", "", "Measure again what the cache already has"},
                     {"--ray", "ADDRESS", "Run on this Ray cluster, for each SKU that it has"},
-                    {"--out", "FILE", "Also write these cases' table to a file"}}),
+                    {"--out", "FILE", "Also store these cases in this table, beside its others"}}),
      run});
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "support/formats.h"
 
+#include <algorithm>
 #include <array>
 #include <filesystem>
 #include <fstream>
@@ -28,7 +29,13 @@ json object_with_version(const std::string& path, const std::string& line) {
   json header = json::parse(line, nullptr, /*allow_exceptions=*/false);
   if (header.is_object()) return header;
   try {
-    return parse_json(read_text_file(path, kMaxJsonBytes), path);
+    const std::string text = read_text_file(path, kMaxJsonBytes);
+    const std::vector<std::string_view> lines = split(text, '\n');
+    const auto first = std::ranges::find_if_not(lines, is_blank_or_comment);
+    if (first != lines.end() && first->starts_with('{') && !is_cut_short(*first)) {
+      return parse_json(*first, path);
+    }
+    return parse_json(text, path);
   } catch (const Error&) {
     return nullptr;
   }
@@ -36,6 +43,34 @@ json object_with_version(const std::string& path, const std::string& line) {
 
 int64_t integer_at(const json& object, const char* key) {
   return object.contains(key) ? json_integer(object.at(key)).value_or(0) : 0;
+}
+
+// What a file says that it is.
+struct Claim {
+  StoredFormat format;
+  int64_t version;
+};
+
+std::optional<Claim> claim_of(const std::string& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return std::nullopt;
+  const std::string line = first_line(path);
+  const std::vector<std::string_view> words = split(line, ' ');
+  for (const StoredFormat format : {kBinaryFormat, kBundleFormat}) {
+    if (words.front() == tag_of(format))
+      return Claim{format, parse_integer(words.back()).value_or(0)};
+  }
+  const json object = object_with_version(path, line);
+  if (object.contains("context")) {
+    return Claim{kRunFormat, integer_at(object.at("context"), "isobit_format")};
+  }
+  if (object.contains("format") && object.at("format") == tag_of(kTableFormat)) {
+    return Claim{kTableFormat, integer_at(object, "version")};
+  }
+  if (object.contains("kernels") || is_workload_header(object)) {
+    return Claim{kWorkloadFormat, integer_at(object, "version")};
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -52,22 +87,12 @@ void refuse_if_newer(StoredFormat format, int64_t version, std::string_view orig
 }
 
 void refuse_to_overwrite_newer(const std::string& path) {
-  std::error_code ignored;
-  if (!std::filesystem::is_regular_file(path, ignored)) return;
-  const std::string line = first_line(path);
-  const std::vector<std::string_view> words = split(line, ' ');
-  for (const StoredFormat format : {kBinaryFormat, kBundleFormat}) {
-    if (words.front() != tag_of(format)) continue;
-    return refuse_if_newer(format, parse_integer(words.back()).value_or(0), path);
-  }
-  const json object = object_with_version(path, line);
-  if (object.contains("context")) {
-    refuse_if_newer(kRunFormat, integer_at(object.at("context"), "isobit_format"), path);
-  } else if (object.contains("format") && object.at("format") == tag_of(kTableFormat)) {
-    refuse_if_newer(kTableFormat, integer_at(object, "version"), path);
-  } else if (object.contains("kernels") || object.size() == 1) {
-    refuse_if_newer(kWorkloadFormat, integer_at(object, "version"), path);
-  }
+  if (const auto claim = claim_of(path)) refuse_if_newer(claim->format, claim->version, path);
+}
+
+std::string_view format_name_of(const std::string& path) {
+  const auto claim = claim_of(path);
+  return claim ? claim->format.name : "";
 }
 
 }  // namespace isobit

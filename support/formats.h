@@ -35,4 +35,7 @@ void refuse_if_newer(StoredFormat format, int64_t version, std::string_view orig
 // The same for a file of any of the formats that is about to be written. It may be missing.
 void refuse_to_overwrite_newer(const std::string& path);
 
+// The name of the format that a file claims to have. Empty if none, or if it is a pipe or missing.
+std::string_view format_name_of(const std::string& path);
+
 }  // namespace isobit

@@ -8,6 +8,7 @@
 #include "isobit/tuning.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/function_ref.h"
 
 namespace isobit {
 namespace {
@@ -58,14 +59,34 @@ void store_where_faster(const cache::Table& table) {
   }
 }
 
-}  // namespace
+// Under the lock that the cache takes, since the file may be one of its own or several jobs'.
+void update_file(const std::string& path, FunctionRef<void(cache::Table&)> change) {
+  std::error_code ignored;
+  std::optional<FileLock> lock;
+  if (!fs::is_other(path, ignored)) lock.emplace(path + ".lock");
+  const bool has_entries = fs::is_regular_file(path, ignored) && !fs::is_empty(path, ignored);
+  cache::Table table = has_entries ? cache::Table::read(path) : cache::Table();
+  change(table);
+  write_file(path, table.text());
+}
 
-std::string table_text(std::span<const Result> results) {
+cache::Table table_of(std::span<const Result> results) {
   cache::Table table;
   for (const Result& result : results) {
     if (!result.table.empty()) table.merge(cache::Table::parse(result.table, result.name));
   }
-  return table.text();
+  return table;
+}
+
+}  // namespace
+
+std::string table_text(std::span<const Result> results) { return table_of(results).text(); }
+
+void add_to_table(std::span<const Result> results, const std::string& path) {
+  const cache::Table added = table_of(results);
+  update_file(path, [&](cache::Table& table) {
+    for (const auto& [key, entry] : added.entries()) table.set(entry);
+  });
 }
 
 int64_t merge_tables(std::span<const std::string> paths, const std::string& out) {
@@ -76,13 +97,9 @@ int64_t merge_tables(std::span<const std::string> paths, const std::string& out)
   const auto buckets = std::ssize(table.entries());
   if (out.empty()) {
     store_where_faster(table);
-    return buckets;
+  } else {
+    update_file(out, [&](cache::Table& old) { old.merge(table); });
   }
-  std::error_code ignored;
-  if (fs::is_regular_file(out, ignored) && !fs::is_empty(out, ignored)) {
-    table.merge(cache::Table::read(out));
-  }
-  write_file(out, table.text());
   return buckets;
 }
 

@@ -132,6 +132,12 @@ TEST_F(Commands, ShardsTunedElsewhereMergeIntoTheCache) {
   EXPECT_THAT(output_of(tune), HasSubstr("0 tuned, 3 found in the cache"));
   EXPECT_EQ(json_of("merge @elsewhere -o @all.jsonl")["buckets"], 3);
 
+  // An output keeps its other buckets, be it the cache's own table.
+  output_of(tune + " --shard 2/2 --out @1.jsonl");
+  EXPECT_EQ(json_of("merge @1.jsonl")["buckets"], 3);
+  output_of(tune + " --shard 2/2 --out " + matching_files(path("cache/tables"), "*.jsonl").at(0));
+  EXPECT_EQ(json_of("merge @cache -o @kept.jsonl")["buckets"], 3);
+
   const ScopedVariable unusable("ISOBIT_CACHE_DIR", path("all.jsonl"));
   EXPECT_EQ(run("merge @1.jsonl").status, 3);
 }
@@ -213,6 +219,23 @@ TEST_F(Commands, AnOutputNeverReplacesTheInput) {
     EXPECT_EQ(result.status, 2) << line;
     EXPECT_THAT(result.output, HasSubstr("which this command reads")) << line;
   }
+}
+
+TEST_F(Commands, AnOutputNeverReplacesAnotherKindOfFile) {
+  const std::string kernel = "kernel k(x: f32[4]) -> (y: f32[4]) { y[i] = x[i] }";
+  const std::string table = "# Monday\n{\"format\":\"isobit-table\",\"version\":1}\n";
+  write_file(path("k.kern"), kernel);
+  write_file(path("table"), table);
+  write_file(path("cases.json"), R"({"kernels": [{"kernel": "k.kern"}]})");
+  for (const std::string line : {"bundle @cases.json -o @k.kern", "bench @cases.json -o @k.kern",
+                                 "tune @cases.json -o @k.kern", "bundle @cases.json -o @table",
+                                 "bench @cases.json -o @table", "compile @k.kern -o @table"}) {
+    const ProcessResult result = run(line);
+    EXPECT_EQ(result.status, 2) << line;
+    EXPECT_THAT(result.output, HasSubstr("would be lost")) << line;
+  }
+  EXPECT_EQ(read_file(path("k.kern"), 1000), kernel);
+  EXPECT_EQ(read_file(path("table"), 1000), table);
 }
 
 TEST_F(Commands, AFileFromANewerIsobitIsNamedAndLeftUntouched) {
