@@ -57,8 +57,7 @@ ExitStatus run(const Arguments& arguments) {
 
 const Registration kBench(
     {"bench", "Check and time kernels under the schedules that calls get",
-     sweep_options(Option::Required,
-                   {{"--out", "FILE", "Write the run as Google Benchmark JSON"},
+     sweep_options({{"--out", "FILE", "Write the run as Google Benchmark JSON"},
                     {"--repetitions", "N", "Measurements of each case (10)"},
                     {"--commit", "TEXT", "The commit to record (the current folder's)"},
                     schedule_option()}),

@@ -29,8 +29,7 @@ ExitStatus run(const Arguments& arguments) {
   const DeviceKind sizes_for =
       std::ranges::all_of(targets, is_host) ? DeviceKind::Cpu : DeviceKind::Cuda;
   const std::string path = arguments.text("--out");
-  const BundleSummary made =
-      write_bundle(path, named_or_model_workload(arguments, sizes_for), targets);
+  const BundleSummary made = write_bundle(path, named_workload(arguments, sizes_for), targets);
   print({{"bundles",
           {"path", "buckets", "tuned", "binaries", "bytes"},
           {{path, made.buckets, made.tuned_buckets, made.binaries, made.bytes}}}},
@@ -39,16 +38,14 @@ ExitStatus run(const Arguments& arguments) {
 }
 
 const Registration kBundle(
-    {"bundle",
-     "Pack schedules and binaries into one file, for ISOBIT_BUNDLE; it needs no GPU",
-     {{"KERNEL", "", "A shipped kernel, path.kern[:name], or a workload file"},
-      {"--set", "NAME=VALUE", "A size or a dtype; a dyn size covers all up to it", Option::Any},
-      {"--model", "PATH", "Pack what this config.json, or model folder, needs"},
-      {"--tp", "N", "The model's tensor-parallel size"},
-      {"--ep", "N", "The model's expert-parallel size"},
-      {"--target", "NAME", "sm_90a, gfx942, host, ... (the best device's)", Option::Any},
-      {"--out", "FILE", "The bundle to write", Option::Required},
-      json_option()},
+    {"bundle", "Pack schedules and binaries into one file, for ISOBIT_BUNDLE; it needs no GPU",
+     input_options({{"--target", "NAME",
+                     "sm_90a, gfx942, host, ..., or a SKU such as sm_90a-132 (the best device's)",
+                     Option::Any},
+                    {"--out", "FILE",
+                     "The bundle to write; a case covers all dyn sizes up to its own",
+                     Option::Required},
+                    json_option()}),
      run});
 
 }  // namespace

@@ -20,9 +20,9 @@ ExitStatus run(const Arguments& arguments) {
 }
 
 const Registration kCheck({"check", "Run kernels and compare every bit with the reference",
-                           sweep_options(Option::Required, {{"--all-schedules", "",
-                                                             "Run every candidate of every stage"},
-                                                            schedule_option()}),
+                           sweep_options({{"--all-schedules", "",
+                                           "Run every candidate of every stage"},
+                                          schedule_option()}),
                            run});
 
 }  // namespace

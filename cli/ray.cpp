@@ -35,7 +35,7 @@ std::vector<std::string> task_flags(const Arguments& arguments) {
 }
 
 nlohmann::json workload_for(const Arguments& arguments, DeviceKind device) {
-  const Workload workload = select_cases(arguments, named_or_model_workload(arguments, device));
+  const Workload workload = select_cases(arguments, named_workload(arguments, device));
   validate(workload);
   return parse_json(workload_json(workload), "the workload");
 }
@@ -44,7 +44,7 @@ nlohmann::json workload_for(const Arguments& arguments, DeviceKind device) {
 nlohmann::json workloads(const Arguments& arguments) {
   const nlohmann::json on_gpu = workload_for(arguments, DeviceKind::Cuda);
   return {{"gpu", on_gpu},
-          {"cpu", arguments.has("--model") ? on_gpu : workload_for(arguments, DeviceKind::Cpu)}};
+          {"cpu", arguments.has("KERNEL") ? workload_for(arguments, DeviceKind::Cpu) : on_gpu}};
 }
 
 // A file with no name, which the next program inherits. A workload is too long for an argument.

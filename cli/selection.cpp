@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <set>
 
 #include "support/error.h"
 #include "support/text.h"
@@ -21,16 +22,50 @@ bool names_workload(const std::string& subject) {
 }
 
 // What was read and assumed goes to standard error if standard output is for JSON.
-Workload model_workload(const Arguments& arguments) {
-  const ModelPlan plan =
-      plan_model(arguments.text("--model"), {.tensor_parallel = arguments.count("--tp").value_or(1),
-                                             .expert_parallel = arguments.count("--ep").value_or(1),
-                                             .settings = arguments.list("--set")});
+Workload model_workload(const Arguments& arguments, const std::string& path) {
+  const ModelPlan plan = plan_model(path, {.tensor_parallel = arguments.count("--tp").value_or(1),
+                                           .expert_parallel = arguments.count("--ep").value_or(1),
+                                           .settings = arguments.list("--set")});
   std::FILE* out = arguments.has("--json") ? stderr : stdout;
   fmt::print(out, "{}\n", plan.summary);
   for (const std::string& note : plan.notes) fmt::print(out, "Note: {}\n", note);
   std::fflush(out);  // In a log, the plan comes before any error about it.
   return plan.workload;
+}
+
+Workload kernel_workload(const Arguments& arguments, const std::string& subject) {
+  const Kernel kernel = Kernel::load(subject);
+  Workload workload;
+  for (const Bindings& bindings : expand_settings(kernel.signature(), arguments.list("--set"))) {
+    workload.push_back({kernel, bindings});
+  }
+  return workload;
+}
+
+void check_inputs(const Arguments& arguments) {
+  const bool has_model = arguments.has("--model");
+  const std::vector<std::string>& subjects = arguments.list("KERNEL");
+  if (!has_model && subjects.empty()) {
+    fail(ErrorKind::Argument, "give at least one of a kernel, a workload file and --model");
+  }
+  if (!has_model && (arguments.has("--tp") || arguments.has("--ep"))) {
+    fail(ErrorKind::Argument, "--tp and --ep divide a model, so they need --model");
+  }
+  const bool is_set_unused =
+      arguments.has("--set") && !has_model && std::ranges::all_of(subjects, names_workload);
+  for (const std::string& subject : subjects) {
+    if (!names_workload(subject)) continue;
+    if (access((subject + "/config.json").c_str(), F_OK) == 0) {
+      fail(ErrorKind::Argument, "{0} is a model's folder, not a workload; use --model {0}",
+           subject);
+    }
+    if (is_set_unused || arguments.has("--routing")) {
+      fail(ErrorKind::Argument,
+           "{} is a workload, which takes neither --set nor --routing; "
+           "--filter picks among its cases",
+           subject);
+    }
+  }
 }
 
 Workload shard_of(const Workload& workload, const std::string& text) {
@@ -51,10 +86,19 @@ Workload shard_of(const Workload& workload, const std::string& text) {
 
 Option schedule_option() { return {"--schedule", "TEXT", "Use this schedule"}; }
 
-std::vector<Option> sweep_options(Option::Count subject, const std::vector<Option>& own) {
+std::vector<Option> input_options(const std::vector<Option>& own) {
   std::vector<Option> options{
-      {"KERNEL", "", "A shipped kernel, path.kern[:name], or a workload file", subject},
+      {"KERNEL", "", "Shipped kernels, path.kern[:name], or workload files", Option::Any},
       {"--set", "NAME=VALUE", "A size or a dtype; T=1,8,64 sweeps", Option::Any},
+      {"--model", "PATH", "What this config.json, or model folder, needs", Option::Any},
+      {"--tp", "N", "The model's tensor-parallel size"},
+      {"--ep", "N", "The model's expert-parallel size"}};
+  options.insert(options.end(), own.begin(), own.end());
+  return options;
+}
+
+std::vector<Option> sweep_options(const std::vector<Option>& own) {
+  std::vector<Option> options{
       {"--routing", "NAME", "How a kernel's indices are spread: uniform or zipf"},
       {"--filter", "TEXT", "Only the cases whose name holds this; repeat it for more", Option::Any},
       {"--shard", "I/N", "Only every Nth case, starting with the Ith"},
@@ -64,7 +108,7 @@ std::vector<Option> sweep_options(Option::Count subject, const std::vector<Optio
       {"--verbose", "", "Show every schedule that was tried"},
       json_option()};
   options.insert(options.end(), own.begin(), own.end());
-  return options;
+  return input_options(options);
 }
 
 std::vector<DeviceDescription> present_devices(const Arguments& arguments) {
@@ -88,37 +132,20 @@ std::vector<DeviceId> chosen_devices(const Arguments& arguments, bool all_alike)
 }
 
 Workload named_workload(const Arguments& arguments, DeviceKind device) {
-  const std::string subject = arguments.text("KERNEL");
-  if (names_workload(subject)) {
-    if (access((subject + "/config.json").c_str(), F_OK) == 0) {
-      fail(ErrorKind::Argument, "{0} is a model's folder, not a workload; use --model {0}",
-           subject);
-    }
-    if (arguments.has("--set") || arguments.has("--routing")) {
-      fail(ErrorKind::Argument,
-           "{} is a workload, which takes neither --set nor --routing; "
-           "--filter picks among its cases",
-           subject);
-    }
-    return read_workload(subject, device);
-  }
-  const Kernel kernel = Kernel::load(subject);
+  check_inputs(arguments);
   Workload workload;
-  for (const Bindings& bindings : expand_settings(kernel.signature(), arguments.list("--set"))) {
-    workload.push_back({kernel, bindings});
+  std::set<std::string> names;
+  const auto add = [&](const Workload& more) {
+    for (const Case& item : more) {
+      if (names.insert(name_of(item)).second) workload.push_back(item);
+    }
+  };
+  for (const std::string& path : arguments.list("--model")) add(model_workload(arguments, path));
+  for (const std::string& subject : arguments.list("KERNEL")) {
+    add(names_workload(subject) ? read_workload(subject, device)
+                                : kernel_workload(arguments, subject));
   }
   return workload;
-}
-
-Workload named_or_model_workload(const Arguments& arguments, DeviceKind device) {
-  const bool has_model = arguments.has("--model");
-  if (has_model == arguments.has("KERNEL")) {
-    fail(ErrorKind::Argument, "give one of a kernel, a workload file and --model");
-  }
-  if (!has_model && (arguments.has("--tp") || arguments.has("--ep"))) {
-    fail(ErrorKind::Argument, "--tp and --ep divide a model, so they need --model");
-  }
-  return has_model ? model_workload(arguments) : named_workload(arguments, device);
 }
 
 Workload select_cases(const Arguments& arguments, Workload workload) {

@@ -10,8 +10,11 @@ namespace isobit::cli {
 
 Option schedule_option();
 
-// KERNEL|WORKLOAD, and the options that all three commands take, followed by `own`.
-std::vector<Option> sweep_options(Option::Count subject, const std::vector<Option>& own);
+// The options that name cases, followed by `own`.
+std::vector<Option> input_options(const std::vector<Option>& own);
+
+// Those, and the others that all three commands take, followed by `own`.
+std::vector<Option> sweep_options(const std::vector<Option>& own);
 
 // Found in a way that leaves this process able to fork its workers.
 std::vector<DeviceDescription> present_devices(const Arguments& arguments);
@@ -19,11 +22,8 @@ std::vector<DeviceDescription> present_devices(const Arguments& arguments);
 // Those of --device; or else the best device and, if `all_alike`, the others of its SKU.
 std::vector<DeviceId> chosen_devices(const Arguments& arguments, bool all_alike);
 
-// The cases of KERNEL|WORKLOAD under --set.
+// The cases of all the models, kernels and workloads, each once.
 Workload named_workload(const Arguments& arguments, DeviceKind device);
-
-// The same, or else the cases of --model under --tp and --ep.
-Workload named_or_model_workload(const Arguments& arguments, DeviceKind device);
 
 // Those of the cases that --filter and --shard keep, under --routing.
 Workload select_cases(const Arguments& arguments, Workload workload);

@@ -13,7 +13,7 @@ void print_plan(const Workload& workload, bool as_json) {
   validate(workload);
   if (as_json) return fmt::print("{}", workload_json(workload));
   for (const Case& item : workload) fmt::print("{}\n", name_of(item));
-  fmt::print("{} cases\n", workload.size());
+  fmt::print("{} case{}\n", workload.size(), workload.size() == 1 ? "" : "s");
 }
 
 ExitStatus run(const Arguments& arguments) {
@@ -24,7 +24,7 @@ ExitStatus run(const Arguments& arguments) {
       .devices = chosen_devices(arguments, /*all_alike=*/true),
       .budget_seconds = arguments.seconds("--budget")};
   const Workload workload =
-      select_cases(arguments, named_or_model_workload(arguments, options.devices.front().kind));
+      select_cases(arguments, named_workload(arguments, options.devices.front().kind));
   if (arguments.has("--dry-run")) {
     print_plan(workload, arguments.has("--json"));
     return kFine;
@@ -37,11 +37,7 @@ ExitStatus run(const Arguments& arguments) {
 
 const Registration kTune(
     {"tune", "Search for the fastest schedules, check them, and store the winners",
-     sweep_options(Option::Optional,
-                   {{"--model", "PATH", "Tune what this config.json, or model folder, needs"},
-                    {"--tp", "N", "The model's tensor-parallel size"},
-                    {"--ep", "N", "The model's expert-parallel size"},
-                    {"--dry-run", "", "Print the cases and run none; with --json, as a workload"},
+     sweep_options({{"--dry-run", "", "Print the cases and run none; with --json, as a workload"},
                     {"--budget", "TIME", "Stop after this long; another run goes on from there"},
                     {"--exhaustive", "", "Try four times as many candidates, each in full"},
                     {"--retune", "", "Measure again what the cache already has"},

@@ -121,6 +121,19 @@ TEST_F(Commands, ADryRunPrintsAWorkloadAndRunsNothing) {
   EXPECT_EQ(json_of("cache list")["entries"].size(), 0);
 }
 
+TEST_F(Commands, ModelsKernelsAndWorkloadsMix) {
+  write_file(path("config.json"), R"({"model_type": "mixtral", "num_local_experts": 4,
+      "num_experts_per_tok": 2, "hidden_size": 16, "intermediate_size": 16, "dtype": "float16"})");
+  write_file(path("k.kern"), "kernel k(x: f32[dyn T]) -> (y: f32[T]) { y[t] = x[t] }");
+  write_file(path("cases.json"), R"({"kernels": [{"kernel": "k.kern", "set": {"T": [1, 2]}}]})");
+  const std::string inputs = " @k.kern --set T=1 --model @config.json @cases.json";
+  EXPECT_THAT(output_of("check --device cpu" + inputs), HasSubstr("4 checked"));
+  EXPECT_THAT(output_of("tune --dry-run --model tests/tuner/models/olmoe.json" + inputs),
+              HasSubstr("6 cases"));
+  EXPECT_EQ(json_of("bundle --target host -o @out" + inputs)["bundles"][0]["buckets"], 4);
+  EXPECT_THAT(run("check @cases.json @cases.json --set T=1").output, HasSubstr("neither --set"));
+}
+
 TEST_F(Commands, ShardsTunedElsewhereMergeIntoTheCache) {
   const std::string tune = "tune " + kSilu + " --set T=1,2,4";
   {
