@@ -221,12 +221,12 @@ NodeId Lowering::call(const Expr& expr, Frame& frame) {
   if (!frame.in_function && generic != bindings_.dtypes.end() && !tensors_.contains(expr.text)) {
     return typing_.cast(generic->second, arguments[0]);
   }
-  if (const auto dtype = dtype_named(expr.text)) return typing_.cast(*dtype, arguments[0]);
-  if (const Builtin* builtin = find_builtin(expr.text)) {
-    return typing_.apply(builtin->op, arguments, frame.place(expr));
+  const auto [function, library] = find_function(*frame.library, expr.text);
+  if (function == nullptr) {
+    if (const auto dtype = dtype_named(expr.text)) return typing_.cast(*dtype, arguments[0]);
+    return typing_.apply(find_builtin(expr.text)->op, arguments, frame.place(expr));
   }
 
-  const auto [function, library] = find_function(*frame.library, expr.text);
   Frame callee{library, true};
   if (library != kernel_.library.get()) callee.call = frame.place(expr);
   for (size_t i = 0; i < arguments.size(); ++i) {

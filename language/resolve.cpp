@@ -169,7 +169,9 @@ class Resolver {
       fail_at(source_, call.span, problem, "index a tensor or a let with square brackets");
     }
     std::vector<std::string_view> known(std::begin(kReductions), std::end(kReductions));
-    for (const Builtin& builtin : kBuiltins) known.push_back(builtin.name);
+    for (const Builtin& builtin : kBuiltins) {
+      if (builtin.arity == call.operands.size()) known.push_back(builtin.name);
+    }
     for (const DTypeInfo& info : kDTypes) known.push_back(info.name);
     for (const Library* library = &library_; library != nullptr; library = library->prelude.get()) {
       for (const auto& [name, function] : library->functions) {
@@ -184,10 +186,13 @@ class Resolver {
   size_t arity_of(const Expr& call) const {
     const auto symbol = scope_.find(call.text);
     const bool is_type = symbol != scope_.end() && symbol->second.kind == Symbol::Type;
-    if (is_type || dtype_named(call.text)) return 1;
-    if (const Builtin* builtin = find_builtin(call.text)) return builtin->arity;
+    if (is_type) return 1;
     const Callee callee = find_function(library_, call.text);
-    if (callee.function == nullptr) unknown_function(call);
+    if (callee.function == nullptr) {
+      if (dtype_named(call.text)) return 1;
+      if (const Builtin* builtin = find_builtin(call.text)) return builtin->arity;
+      unknown_function(call);
+    }
     if (function_ != nullptr && callee.library == &library_ &&
         callee.function->name.span.offset >= function_->name.span.offset) {
       fail_at(source_, call.span,
@@ -234,8 +239,11 @@ class Resolver {
   std::set<std::string_view> written_;
 };
 
+// Reductions and shapes give these a meaning of their own, and with_constant() writes `from_bits`.
+// The list can't grow: a released program may have a function of any other name.
 bool is_reserved(std::string_view name) {
-  return find_builtin(name) != nullptr || dtype_named(name) || names_reduction(name);
+  constexpr std::string_view kReserved[] = {"dot", "fold", "from_bits", "max", "min", "sum", "top"};
+  return std::ranges::count(kReserved, name) > 0;
 }
 
 }  // namespace

@@ -142,6 +142,7 @@ TEST(Diagnostics, Names) {
       {with_body("let a[i] = a[i] y[i] = a[i]"), "unknown name `a`", "above this line"},
       {with_value("x(i)"), "unknown function `x`", "square brackets"},
       {with_value("_decay(x[i])"), "unknown function", "define it"},
+      {with_value("sin(x[i])"), "unknown function", "define it"},
       {with_value("float32(i)"), "unknown function", "did you mean `f32`"},
       {with_value("x[i, i]"), "has 1 axis, but is given 2 indices", "each axis"},
       {with_value("x"), "has 1 axis, but is given 0 indices", "each axis"},
@@ -152,7 +153,7 @@ TEST(Diagnostics, Names) {
       {"fn f(a) = f(a)", "calls itself", "no recursion"},
       {"fn f(a) = g(a) fn g(a) = f(a)", "defined below its caller", "no recursion"},
       {"fn f(a) = a fn f(a) = a", "already defined", "another name"},
-      {"fn sqrt(a) = a", "built in", "another name"},
+      {"fn min(a) = a", "built in", "another name"},
   });
 }
 

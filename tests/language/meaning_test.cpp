@@ -77,6 +77,9 @@ TEST(Lets, LendTheirRangesAndTakeLoadedIndices) {
 
 TEST(Functions, ShadowThePreludeForTheUserAlone) {
   EXPECT_EQ(value_of("sigmoid(2) + silu(100)", "", "fn sigmoid(x) = 7"), 107);
+  EXPECT_EQ(value_of("sqrt(4, 3) + rsqrt(4)", "", "fn sqrt(a, b) = a + b"), 7.5);
+  EXPECT_EQ(value_of("f(2)", "", "fn i8(x) = 300 fn log(x) = x fn f(x) = i8(x) + log(x)"), 302);
+  EXPECT_EQ(value_of("log + exp(0)", "let log = 3"), 4);
   EXPECT_EQ(value_of("g(eps)", "", "fn f(a, b) = a - b fn g(x) { let y = x * 4 return f(y, x) }"),
             1.5);
 }
