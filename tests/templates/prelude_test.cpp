@@ -40,6 +40,7 @@ double worst_error(const std::vector<double>& inputs, const std::vector<double>&
   for (size_t i = 0; i < inputs.size(); ++i) {
     const double exact = formula(inputs[i]);
     const bool overflows = std::abs(exact) > FLT_MAX && results[i] == exact * INFINITY;
+    if (results[i] == exact) continue;
     if (inputs[i] < least || overflows || (std::isnan(exact) && std::isnan(results[i]))) continue;
     const double error = std::abs(results[i] - exact) / formulas::ulp(exact, DType::F32);
     if (std::isnan(error)) return INFINITY;
@@ -58,6 +59,8 @@ struct Accuracy {
 TEST(Prelude, IsWithinItsStatedError) {
   const Accuracy table[] = {
       {"exp", [](double x) { return std::exp(x); }, 2, 2},
+      {"log", [](double x) { return std::log(x); }, 1, 1},
+      {"round", [](double x) { return std::nearbyint(x); }, 0, 0},
       {"sigmoid", formulas::sigmoid, 3, 4.3},
       {"tanh", [](double x) { return std::tanh(x); }, 2.1, 2.1},
       {"erf", [](double x) { return std::erf(x); }, 2.9, 2.9},
@@ -80,6 +83,9 @@ TEST(Prelude, HasTheRightLimits) {
   const auto nan = ::testing::IsNan();
   const std::vector<double> inputs{-kInf, 0, kInf, NAN};
   EXPECT_THAT(evaluate("exp", inputs), ElementsAre(0, 1, kInf, nan));
+  EXPECT_THAT(evaluate("log", inputs), ElementsAre(nan, -kInf, kInf, nan));
+  EXPECT_THAT(evaluate("round", inputs), ElementsAre(-kInf, 0, kInf, nan));
+  EXPECT_TRUE(std::signbit(evaluate("round", {-0.25})[0]));
   EXPECT_THAT(evaluate("sigmoid", inputs), ElementsAre(0, 0.5, 1, nan));
   EXPECT_THAT(evaluate("tanh", inputs), ElementsAre(-1, 0, 1, nan));
   EXPECT_THAT(evaluate("erf", inputs), ElementsAre(-1, 0, 1, nan));
@@ -89,7 +95,7 @@ TEST(Prelude, HasTheRightLimits) {
   for (const char* gated : {"silu", "gelu", "gelu_tanh"}) {
     EXPECT_THAT(evaluate(gated, inputs), ElementsAre(nan, 0, kInf, nan)) << gated;
   }
-  for (const char* odd : {"tanh", "erf"})
+  for (const char* odd : {"tanh", "erf", "round"})
     EXPECT_TRUE(std::signbit(evaluate(odd, {-0.0})[0])) << odd;
 }
 
