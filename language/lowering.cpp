@@ -57,8 +57,9 @@ void Lowering::add_let(const LetSyntax& syntax) {
   for (const Identifier& name : syntax.parameters) {
     let.parameters.push_back(bind_variable(name.text, frame));
   }
-  let.body = lower(syntax.body, frame).node;
-  NamedLet& named = lets_[syntax.name.text] = {&syntax};
+  const Value body = lower(syntax.body, frame);
+  let.body = body.node;
+  NamedLet& named = lets_[syntax.name.text] = {.syntax = &syntax, .is_fraction = body.is_fraction};
   // Index arithmetic is inlined, so that the prover and the routes see through it.
   if (!typing_.traits(let.body).data) return;
   named.id = static_cast<int>(program_.lets.size());
@@ -123,7 +124,20 @@ Value Lowering::lower(const Expr& expr, Frame& frame) {
   if (typing_.traits(node).chain > kMaxChain) {
     refuse_past_limit(program_, span, kMaxChain, "operations in one chain");
   }
-  return {node, span};
+  return {node, span, is_fraction(expr, frame)};
+}
+
+// H / G may well be meant to be whole. A number over something hardly is.
+bool Lowering::is_fraction(const Expr& expr, const Frame& frame) const {
+  if (expr.kind == Expr::Name || expr.kind == Expr::Index) {
+    if (frame.in_function) return frame.fractions.contains(expr.text);
+    const auto let = lets_.find(expr.text);
+    return let != lets_.end() && let->second.is_fraction;
+  }
+  if (expr.kind == Expr::Unary && expr.text == "-") return is_fraction(expr.operands[0], frame);
+  if (expr.kind != Expr::Binary || expr.text != "/") return false;
+  const Expr& above = expr.operands[0];
+  return (above.kind == Expr::Unary ? above.operands[0] : above).kind == Expr::Integer;
 }
 
 NodeId Lowering::dispatch(const Expr& expr, Frame& frame) {
@@ -229,13 +243,12 @@ NodeId Lowering::call(const Expr& expr, Frame& frame) {
 
   Frame callee{library, true};
   if (library != kernel_.library.get()) callee.call = frame.place(expr);
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    callee.locals[function->parameters[i].text] = arguments[i].node;
-  }
-  for (const LetSyntax& local : function->locals) {
-    const NodeId value = lower(local.body, callee).node;
-    callee.locals[local.name.text] = value;
-  }
+  const auto define = [&](const Identifier& name, Value value) {
+    callee.locals[name.text] = value.node;
+    if (value.is_fraction) callee.fractions.insert(name.text);
+  };
+  for (size_t i = 0; i < arguments.size(); ++i) define(function->parameters[i], arguments[i]);
+  for (const LetSyntax& local : function->locals) define(local.name, lower(local.body, callee));
   return lower(function->result, callee).node;
 }
 

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -36,6 +37,7 @@ class Lowering {
     bool in_function = false;
     std::optional<Span> call;  // Within the prelude, the place of the user's call.
     std::map<std::string_view, NodeId> locals;
+    std::set<std::string_view> fractions;  // Among a function's locals.
 
     Span place(const Expr& expr) const { return call.value_or(expr.span); }
   };
@@ -43,6 +45,7 @@ class Lowering {
   struct NamedLet {
     const LetSyntax* syntax = nullptr;
     std::optional<int> id;  // None if it is inlined at each use.
+    bool is_fraction = false;
   };
 
   // The extents of the axes that a variable indexes alone, each with one tensor that has it.
@@ -56,6 +59,7 @@ class Lowering {
 
   Frame kernel_frame() const { return {kernel_.library.get()}; }
   Value lower(const Expr& expr, Frame& frame);
+  bool is_fraction(const Expr& expr, const Frame& frame) const;
   NodeId dispatch(const Expr& expr, Frame& frame);
   std::vector<Value> lower_all(const std::vector<Expr>& exprs, Frame& frame);
   NodeId optional_condition(const Expr& expr, Frame& frame);

@@ -64,6 +64,10 @@ NodeId Typing::number(Value value) {
 NodeId Typing::real(Value value) {
   const NodeId id = number(value);
   if (type_of(id).kind == Type::Float) return id;
+  if (value.is_fraction) {
+    refuse(value.span, "this quotient of integers rounds down, and then meets a float",
+           "for the fraction write a float, as in 1.0 / N; to round down, wrap it in f32(...)");
+  }
   if (!traits_[id].floats) {
     refuse(value.span, "this integer meets a float, and may not fit one exactly",
            "convert it with f32(...)");
@@ -216,6 +220,7 @@ bool Typing::fits(NodeId integer, DType dtype) {
 }
 
 NodeId Typing::stored(const Tensor& tensor, std::string_view cast_name, Value value) {
+  if (value.is_fraction && class_of(tensor.dtype) == DTypeClass::Float) real(value);
   const Type type = type_of(value.node);
   const auto is_opaque = [](DType dtype) { return class_of(dtype) == DTypeClass::Opaque; };
   bool exact = type == Type{Type::Element, tensor.dtype} || is_zero(value.node);

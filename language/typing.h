@@ -15,6 +15,7 @@ namespace isobit::language {
 struct Value {
   NodeId node = 0;
   Span span;
+  bool is_fraction = false;  // Written like 1 / N. If that is an Int, a float was likely meant.
 };
 
 class Typing {
