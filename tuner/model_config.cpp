@@ -37,14 +37,19 @@ enum Trait : unsigned {
 constexpr unsigned kLikeDeepSeek = kSigmoid | kRouterBias | kRenormalizes;
 constexpr unsigned kLikeLlama4 = kSigmoid | kWeightOnInput | kSharedExpertLikeOthers;
 
-constexpr std::array<std::pair<std::string_view, unsigned>, 13> kFamilies{{
+constexpr std::array<std::pair<std::string_view, unsigned>, 18> kFamilies{{
     {"deepseek_v3", kLikeDeepSeek},
+    {"deepseek_v32", kLikeDeepSeek},
     {"glm4_moe", kLikeDeepSeek},
+    {"glm4_moe_lite", kLikeDeepSeek},
+    {"glm4v_moe", kLikeDeepSeek},
+    {"glm4v_moe_text", kLikeDeepSeek},
     {"glm_moe_dsa", kLikeDeepSeek},
     {"gpt_oss", kRenormalizes | kGptOssExperts},
     {"kimi_k2", kLikeDeepSeek},
     {"llama4", kLikeLlama4},
     {"llama4_text", kLikeLlama4},
+    {"minimax_m2", kLikeDeepSeek},
     {"mixtral", kRenormalizes},
     {"olmoe", 0},
     {"qwen3_5_moe", kRenormalizes | kGatedSharedExpert},
@@ -53,12 +58,13 @@ constexpr std::array<std::pair<std::string_view, unsigned>, 13> kFamilies{{
     {"qwen3_next", kRenormalizes | kGatedSharedExpert},
 }};
 
-// The key, at any depth, under which an unknown family counts its experts. Empty if none.
+// The path of keys, of any depth, under which an unknown family counts its experts. Empty if none.
 std::string expert_count_in(const json& object) {
   if (!object.is_object()) return {};
   for (const auto& [key, value] : object.items()) {
     if (key.ends_with("num_experts") && value.is_number() && value > 1) return key;
-    if (std::string inner = expert_count_in(value); !inner.empty()) return inner;
+    if (std::string inner = expert_count_in(value); !inner.empty())
+      return fmt::format("{}.{}", key, inner);
   }
   return {};
 }
@@ -153,6 +159,7 @@ unsigned traits_of(const Fields& fields, ModelConfig& model) {
                   model.type));
   return kRenormalizes | (fields.word({"scoring_func"}) == "sigmoid" ? kSigmoid : 0) |
          (fields.word({"topk_method"}) == "noaux_tc" ? kRouterBias : 0) |
+         (fields.flag("use_routing_bias", false) ? kRouterBias : 0) |
          (fields.size({"shared_expert_intermediate_size"}) ? kGatedSharedExpert : 0);
 }
 
@@ -162,6 +169,8 @@ ModelConfig::Router router_of(const Fields& fields, unsigned traits) {
                              .has_bias = (traits & kRouterBias) != 0,
                              .groups = std::max<int64_t>(fields.size({"n_group"}).value_or(1), 1),
                              .scale = fields.factor("routed_scaling_factor")};
+  // DeepSeek-V2's code then passes over `n_group`. The routers with a bias don't read the method.
+  if (!router.has_bias && fields.word({"topk_method"}) == "greedy") router.groups = 1;
   router.top_groups = router.groups == 1 ? 1 : fields.required_size({"topk_group"});
   return router;
 }
@@ -264,7 +273,7 @@ void read_dtype(const Fields& fields, ModelConfig& model) {
 [[noreturn]] void refuse_without_experts(const Fields& fields, const std::string& path,
                                          const std::string& type) {
   constexpr std::string_view kLack =
-      "it gives no num_local_experts, num_experts or n_routed_experts";
+      "it gives no num_local_experts, num_experts or n_routed_experts at its top or in text_config";
   if (type.empty()) {
     fail(ErrorKind::Argument, "{} has no model_type, so it isn't a model's config.json", path);
   }

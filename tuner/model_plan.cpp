@@ -128,10 +128,13 @@ std::map<DType, Sweep> sweeps_of(const ModelConfig& model, const ModelOptions& o
   return sweeps;
 }
 
-std::string summary_of(const ModelConfig& model) {
+std::string summary_of(const ModelConfig& model, const std::map<DType, Sweep>& sweeps) {
+  std::string dtypes;
+  for (const auto& [dtype, sweep] : sweeps)
+    dtypes.append(dtypes.empty() ? "" : " and ").append(name_of(dtype));
   return fmt::format(
       "{}: {} of {} experts, hidden size {}, width {}, {}{}, {} routing{}", model.type, model.top_k,
-      model.experts, model.hidden, model.intermediate, name_of(model.dtype),
+      model.experts, model.hidden, model.intermediate, dtypes,
       model.fp8_scales ? " with FP8 experts" : "", model.router.is_sigmoid ? "sigmoid" : "softmax",
       model.shared_intermediate > 0 ? fmt::format(", shared width {}", model.shared_intermediate)
                                     : "");
@@ -144,7 +147,8 @@ ModelPlan plan_model(const std::string& path, const ModelOptions& options) {
     fail(ErrorKind::Argument, "a parallel size must be 1 or more");
   }
   const ModelConfig model = tuner::read_model_config(path);
-  ModelPlan plan{summary_of(model), model.assumptions};
+  const std::map<DType, Sweep> sweeps = sweeps_of(model, options);
+  ModelPlan plan{summary_of(model, sweeps), model.assumptions};
   const int64_t width = model.intermediate / options.tensor_parallel;
   if (model.fp8_scales == MoeScales::Block && width % kScaleBlock != 0) {
     plan.notes.push_back(fmt::format(
@@ -157,7 +161,7 @@ ModelPlan plan_model(const std::string& path, const ModelOptions& options) {
         fmt::format("the quantisation leaves out {}, so the plan has experts that aren't FP8 too",
                     model.unquantized_experts));
   }
-  for (const auto& [dtype, sweep] : sweeps_of(model, options)) {
+  for (const auto& [dtype, sweep] : sweeps) {
     for (Part& part : parts_of(model, options, dtype, sweep)) {
       for (const int64_t count : sweep.tokens) {
         part.bindings.sizes["T"] = count;

@@ -376,6 +376,28 @@ TEST(Models, WIsTheDtypeOfFp8Experts) {
   EXPECT_THAT(refusal([&] { plan("qwen3_30b", "W=e4m3"); }), HasSubstr("has none"));
 }
 
+TEST_F(Files, TheRouterFollowsTheTypeAndTheMethod) {
+  const auto router = [&](const std::string& type, const std::string& keys) {
+    const std::string path = save(R"({"hidden_size": 64, "intermediate_size": 32, "num_experts": 8,
+        "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2, )" +
+                                  keys + R"("model_type": ")" + type + "\"}");
+    const auto sizes = plan_for_one_token(path).workload.at(1).bindings.sizes;
+    return std::vector{sizes.at("SIGMOID"), sizes.at("BIASED"), sizes.at("G")};
+  };
+  const std::string greedy = R"("topk_method": "greedy", )";
+  EXPECT_THAT(router("deepseek_v2", greedy), ElementsAre(0, 0, 1));
+  EXPECT_THAT(router("deepseek_v2", R"("topk_method": "group_limited_greedy", )"),
+              ElementsAre(0, 0, 4));
+  EXPECT_THAT(router("new_moe", R"("use_routing_bias": true, )"), ElementsAre(0, 1, 4));
+  for (const char* type : {"deepseek_v32", "glm4_moe_lite", "glm4v_moe_text", "minimax_m2"}) {
+    EXPECT_THAT(router(type, greedy), ElementsAre(1, 1, 4)) << type;
+  }
+}
+
+TEST(Models, TheSummaryHasTheDtypesThatArePlanned) {
+  EXPECT_THAT(plan_model(config_of("olmoe"), {.settings = {"F=f32"}}).summary, HasSubstr(", f32,"));
+}
+
 TEST_F(Files, AConfigThatIsDenseUnknownOrAmbiguousIsCalledSo) {
   const auto plan = [&](const std::string& keys) {
     return plan_for_one_token(
@@ -389,7 +411,7 @@ TEST_F(Files, AConfigThatIsDenseUnknownOrAmbiguousIsCalledSo) {
   for (const auto& [keys, cause] : std::vector<std::pair<std::string, std::string>>{
            {R"("model_type": "llama")", "a dense model (llama)"},
            {R"("model_type": "dbrx", "ffn_config": {"moe_num_experts": 16})",
-            "(dbrx) has moe_num_experts, but"},
+            "(dbrx) has ffn_config.moe_num_experts, but"},
            {R"("name": "x")", "no model_type"},
            {R"("num_experts": 4)", "gives no num_experts_per_tok"},
            {R"("num_experts": 4, "num_experts_per_tok": 5)", "at most 4"},
