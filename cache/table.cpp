@@ -20,22 +20,38 @@ int64_t integer_of(const Json& value) {
   return *integer;
 }
 
+template <typename T>
+void read_key(const Json& line, const char* key, T& value, bool is_required = true) {
+  if (!line.contains(key)) {
+    if (is_required) fail(ErrorKind::Argument, "it has no \"{}\"", key);
+    return;
+  }
+  try {
+    line.at(key).get_to(value);
+  } catch (const Json::exception&) {
+    fail(ErrorKind::Argument, "\"{}\" can't be {}", key, json_excerpt(line.at(key)));
+  }
+}
+
 TableEntry entry_of(const Json& line) {
   TableEntry entry;
-  line.at("sku").get_to(entry.key.sku);
-  line.at("program").get_to(entry.key.program);
-  line.at("aligned").get_to(entry.key.aligned);
-  for (const Json& size : line.at("bucket").get<Json::array_t>()) {
-    entry.key.bucket.push_back(integer_of(size));
-  }
-  line.at("schedule").get_to(entry.schedule);
-  entry.kernel = line.value("kernel", "");
-  entry.bindings = line.value("bindings", "");
-  entry.microseconds = line.value("microseconds", 0.0);
-  entry.default_microseconds = line.value("default_microseconds", 0.0);
-  entry.floor_microseconds = line.value("floor_microseconds", 0.0);
+  read_key(line, "sku", entry.key.sku);
+  read_key(line, "program", entry.key.program);
+  read_key(line, "aligned", entry.key.aligned);
+  Json::array_t bucket;
+  read_key(line, "bucket", bucket);
+  for (const Json& size : bucket) entry.key.bucket.push_back(integer_of(size));
+  read_key(line, "schedule", entry.schedule);
+  const auto read_if_present = [&](const char* key, auto& value) {
+    read_key(line, key, value, /*is_required=*/false);
+  };
+  read_if_present("kernel", entry.kernel);
+  read_if_present("bindings", entry.bindings);
+  read_if_present("microseconds", entry.microseconds);
+  read_if_present("default_microseconds", entry.default_microseconds);
+  read_if_present("floor_microseconds", entry.floor_microseconds);
+  read_if_present("candidates", entry.candidates);
   entry.bits_compared = integer_of(line.value("bits_compared", Json(0)));
-  if (line.contains("candidates")) line.at("candidates").get_to(entry.candidates);
   return entry;
 }
 

@@ -24,7 +24,9 @@ std::vector<std::string> chosen_targets(const Arguments& arguments) {
 ExitStatus run(const Arguments& arguments) {
   check_output_path(arguments, kBundleFormat);
   const std::vector<std::string> targets = chosen_targets(arguments);
-  const auto is_host = [](const std::string& target) { return target.starts_with("host"); };
+  const auto is_host = [](const std::string& target) {
+    return target.starts_with("host") || target.starts_with("cpu");
+  };
   // A workload file may give smaller sizes for the host.
   const DeviceKind sizes_for =
       std::ranges::all_of(targets, is_host) ? DeviceKind::Cpu : DeviceKind::Cuda;

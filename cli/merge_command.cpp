@@ -13,7 +13,7 @@ ExitStatus run(const Arguments& arguments) {
   if (arguments.has("--json")) {
     fmt::print("{{\"version\": 1, \"buckets\": {}}}\n", buckets);
   } else {
-    fmt::print(stderr, "Merged {} buckets into {}\n", buckets,
+    fmt::print(stderr, "Merged {} bucket{} into {}\n", buckets, buckets == 1 ? "" : "s",
                arguments.has("--out") ? arguments.text("--out") : cache_folder());
   }
   return kFine;

@@ -244,8 +244,14 @@ class Entries {
 
 Run read_run(const std::string& path) {
   Entries entries(path);
-  const json document = parse_json(read_text_file(path, kMostBytes), path, "benchmarks",
-                                   [&](const json& entry) { entries.add(entry); });
+  json document;
+  try {
+    document = parse_json(read_text_file(path, kMostBytes), path, "benchmarks",
+                          [&](const json& entry) { entries.add(entry); });
+  } catch (const Error&) {
+    refuse_another_format(path, kRunFormat);
+    throw;
+  }
   const Fields file(document, path, "the file");
   const Fields context = file.child("context");
   refuse_if_newer(kRunFormat, static_cast<int64_t>(context.number("isobit_format", 1)), path);

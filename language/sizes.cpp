@@ -177,7 +177,7 @@ void check_shape(std::string_view kernel, std::string_view tensor, std::span<con
 
 void fail_unbound(std::string_view kernel, std::string_view name, bool is_type) {
   fail(ErrorKind::Argument, "{}: nothing gives the {} {} a value; set it, as in {}={}", kernel,
-       is_type ? "type" : "size", name, name, is_type ? "bf16" : "128");
+       is_type ? "type" : "size", name, name, is_type ? "bf16" : "1");
 }
 
 void fail_requirement(std::string_view kernel, std::string_view requirement,

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "language/sizes.h"
 #include "runtime/call.h"
 #include "runtime/listings.h"
 #include "support/error.h"
@@ -63,6 +64,7 @@ Bindings merged(const Signature& signature, Bindings all, const Bindings& more) 
     }
   };
   add(all.sizes, more.sizes, false);
+  for (const auto& [name, size] : more.sizes) language::check_size(signature.name, name, size);
   add(all.dtypes, more.dtypes, true);
   return all;
 }

@@ -55,7 +55,10 @@ void check_views(const Signature& signature, std::span<const TensorView> views) 
     if (const auto fault = fault_of(views[i], parameter.role)) {
       fail(ErrorKind::Argument, "{}: {} {}", signature.name, parameter.name, *fault);
     }
-    if (views[i].device != views[0].device) {
+    // There is one host, whatever its index: PyTorch's is -1.
+    const bool both_on_host =
+        views[i].device.kind == DeviceKind::Cpu && views[0].device.kind == DeviceKind::Cpu;
+    if (!both_on_host && views[i].device != views[0].device) {
       fail(ErrorKind::Argument, "{}: {} is on {}, but {} is on {}; move them to one device",
            signature.name, parameter.name, to_string(views[i].device), signature.parameters[0].name,
            to_string(views[0].device));

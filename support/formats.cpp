@@ -95,4 +95,10 @@ std::string_view format_name_of(const std::string& path) {
   return claim ? claim->format.name : "";
 }
 
+void refuse_another_format(const std::string& path, StoredFormat wanted) {
+  const std::string_view found = format_name_of(path);
+  if (found.empty() || found == wanted.name) return;
+  fail(ErrorKind::Argument, "{} is a {}, not a {}", path, found, wanted.name);
+}
+
 }  // namespace isobit

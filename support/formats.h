@@ -38,4 +38,7 @@ void refuse_to_overwrite_newer(const std::string& path);
 // The name of the format that a file claims to have. Empty if none, or if it is a pipe or missing.
 std::string_view format_name_of(const std::string& path);
 
+// For a file that couldn't be read: throws ErrorKind::Argument if it has another of the formats.
+void refuse_another_format(const std::string& path, StoredFormat wanted);
+
 }  // namespace isobit

@@ -35,10 +35,12 @@ std::string_view name_of(MatrixUnit unit) {
 std::span<const Target> known_targets() { return kTargets; }
 
 Target find_target(std::string_view name) {
-  const std::string lower = lowercase(name);
+  std::string lower = lowercase(name);
+  if (lower == "sm_90") lower = "sm_90a";
+  if (lower == "cpu") lower = "host";
   std::string known;
   for (const Target& target : kTargets) {
-    if (target.name == lower || (lower == "sm_90" && target.name == "sm_90a")) return target;
+    if (target.name == lower) return target;
     known += fmt::format("{}{}", known.empty() ? "" : ", ", target.name);
   }
   fail(ErrorKind::Argument, "'{}' is not a target; use one of {}", name, known);

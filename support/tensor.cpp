@@ -15,7 +15,7 @@ constexpr std::array<std::string_view, 3> kDeviceNames{"cpu", "cuda", "hip"};
 DeviceId parse_device(std::string_view text) {
   const std::string lower = lowercase(text);
   const auto parts = split(lower, ':');
-  const auto* name = std::ranges::find(kDeviceNames, parts[0]);
+  const auto* name = std::ranges::find(kDeviceNames, parts[0] == "host" ? "cpu" : parts[0]);
   const auto index = parts.size() == 2 ? parse_integer(parts[1]) : 0;
   if (name == kDeviceNames.end() || parts.size() > 2 || !index || *index < 0 || *index > 1023) {
     fail(ErrorKind::Argument, "'{}' is not a device; use cpu, cuda[:N] or hip[:N]", text);

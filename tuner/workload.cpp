@@ -108,6 +108,15 @@ json parse_document(std::string_view text, const std::string& path) {
   return first;
 }
 
+json read_document(const std::string& path) {
+  try {
+    return parse_document(read_text_file(path, kMaxFileBytes), path);
+  } catch (const Error&) {
+    refuse_another_format(path, kWorkloadFormat);
+    throw;
+  }
+}
+
 json entries_of(const json& document, const std::string& path) {
   if (document.is_object() && document.contains("model_type")) {
     fail(ErrorKind::Argument, "{0} is a model's config, not a workload; use --model {0}", path);
@@ -204,7 +213,7 @@ json entry_of(const Case& item) {
 }  // namespace
 
 Workload read_workload(const std::string& path, DeviceKind device) {
-  const json entries = entries_of(parse_document(read_text_file(path, kMaxFileBytes), path), path);
+  const json entries = entries_of(read_document(path), path);
   Reader reader(path, device);
   for (size_t i = 0; i < entries.size(); ++i) {
     try {

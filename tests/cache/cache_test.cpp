@@ -345,10 +345,11 @@ TEST(Table, MergesToTheSameTextInAnyOrder) {
 
 TEST(Table, RefusesDeepNestingAndSizesThatAreNoIntegers) {
   const std::string deep = std::string(500'000, '[') + std::string(500'000, ']');
-  for (const auto& [value, cause] :
-       std::map<std::string, std::string>{{deep, "nests deeper"},
-                                          {"[1e32]", "not a whole number"},
-                                          {"[2.5]", "not a whole number"}}) {
+  for (const auto& [value, cause] : std::map<std::string, std::string>{
+           {deep, "nests deeper"},
+           {"[1e32]", "not a whole number"},
+           {"[2.5]", "not a whole number"},
+           {R"([1],"microseconds":null)", R"("microseconds" can't be null)"}}) {
     const std::string text = Table().text() + R"({"bucket":)" + value +
                              R"(,"sku":"s","program":"p","aligned":true,"schedule":"map"})";
     EXPECT_THAT([&] { Table::parse(text, "t"); }, fails_with(ErrorKind::Argument, cause));

@@ -62,6 +62,8 @@ TEST_F(Commands, CompileShowsEachStageWithNoGpu) {
   const std::string compile = "compile silu_and_mul --set F=bf16 --set D=256 ";
   EXPECT_THAT(output_of(compile + "--target sm_90a --emit ptx"), HasSubstr(".target sm_90"));
   EXPECT_THAT(output_of(compile + "--target host --emit llvm"), HasSubstr("define "));
+  EXPECT_EQ(output_of(compile + "--target cpu --emit llvm"),
+            output_of(compile + "--target host --emit llvm"));
   output_of(compile + "--target gfx942 --emit hsaco -o @out.hsaco");
   EXPECT_TRUE(read_file(path("out.hsaco"), 1 << 20).starts_with("\177ELF"));
 }
@@ -127,7 +129,7 @@ TEST_F(Commands, ModelsKernelsAndWorkloadsMix) {
   write_file(path("k.kern"), "kernel k(x: f32[dyn T]) -> (y: f32[T]) { y[t] = x[t] }");
   write_file(path("cases.json"), R"({"kernels": [{"kernel": "k.kern", "set": {"T": [1, 2]}}]})");
   const std::string inputs = " @k.kern --set T=1 --model @config.json @cases.json";
-  EXPECT_THAT(output_of("check --device cpu" + inputs), HasSubstr("4 checked"));
+  EXPECT_THAT(output_of("check --device host" + inputs), HasSubstr("4 checked"));
   EXPECT_THAT(output_of("tune --dry-run --model tests/tuner/models/olmoe.json" + inputs),
               HasSubstr("6 cases"));
   EXPECT_EQ(json_of("bundle --target host -o @out" + inputs)["bundles"][0]["buckets"], 4);
@@ -182,7 +184,7 @@ TEST_F(Commands, CacheVerifyFindsADamagedBinaryAndPruneRemovesIt) {
   output_of("cache verify");
   write_file(json_of("cache list")["entries"].at(0)["path"], "damaged");
   EXPECT_EQ(run("cache verify").status, 1);
-  EXPECT_THAT(output_of("cache prune"), HasSubstr("Removed 1 files"));
+  EXPECT_THAT(output_of("cache prune"), ::testing::ContainsRegex("Removed 1 file[^s]"));
   output_of("cache verify");
 }
 
@@ -190,6 +192,7 @@ TEST_F(Commands, BadInputGivesStatus2AndNamesTheCause) {
   write_file(path("bad.kern"), "kernel k(x: f32[N]) -> (y: f32[N]) {\n  y[n] = z[n]\n}\n");
   write_file(path("bad.json"), R"({"kernels": [{"kernel": "pad", "set": {"Q": 1}}]})");
   write_file(path("config.json"), "{}");
+  write_file(path("table"), "{\"format\":\"isobit-table\",\"version\":1}\n{}\n");
   const std::string sized = kSilu + " --set T=1";
   for (const auto& [line, cause] : std::vector<std::pair<std::string, std::string>>{
            {"check @bad.kern --set N=4", "bad.kern:2"},
@@ -212,6 +215,8 @@ TEST_F(Commands, BadInputGivesStatus2AndNamesTheCause) {
            {"bench " + sized + " --out @absent/run.json", "can't be written"},
            {"compile silu_and_mul --set F=f16 --set D=8 --target sm_12", "'sm_12' is not a target"},
            {"merge @bad.json", "bad.json"},
+           {"compare @table @table", "table is a table, not a run"},
+           {"check @table", "table is a table, not a workload"},
            {"cache empty", "list, verify or prune"},
            {"frobnicate", "frobnicate"}}) {
     const ProcessResult result = run(line);

@@ -33,6 +33,7 @@ static void pads_a_matrix(void) {
   EXPECT(strstr(isobit_kernel_signature(pad), "R2") != NULL);
   EXPECT_ERROR(isobit_kernel_outputs(pad, arguments, 1, &arguments[1]), ISOBIT_ARGUMENT_ERROR, "2");
   EXPECT_ERROR(isobit_kernel_bind_size(pad, "Q", 3), ISOBIT_ARGUMENT_ERROR, "'Q'");
+  EXPECT_ERROR(isobit_kernel_bind_size(pad, "R2", -1), ISOBIT_ARGUMENT_ERROR, "R2 = -1");
   EXPECT(isobit_kernel_bind_size(pad, "R2", 3) == ISOBIT_OK);
   EXPECT(isobit_kernel_bind_size(pad, "C2", 3) == ISOBIT_OK);
   EXPECT(isobit_kernel_bind_dtype(pad, "F", ISOBIT_F32) == ISOBIT_OK);

@@ -294,6 +294,12 @@ TEST_P(Arguments, TensorsOnTwoDevicesAreAnError) {
               fails_with(ErrorKind::Argument, "y is on cuda:7, but x is on " + GetParam()));
 }
 
+TEST(HostArguments, MayHaveAnyDeviceIndex) {
+  Rig rig(runtime::open_device({}), "silu_and_mul", bf16({{"T", 1}, {"D", 8}}));
+  rig.argument("y").device.index = -1;
+  EXPECT_EQ(rig.kernel().outputs(rig.arguments()).size(), 1);
+}
+
 ISOBIT_ON_EACH_DEVICE(Arguments);
 
 }  // namespace
