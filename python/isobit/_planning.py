@@ -9,6 +9,7 @@ import contextvars
 import dataclasses
 import functools
 import math
+import numbers
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -122,6 +123,11 @@ class Call:
         raise ValueError(f"{self._operation}: {problem}") from None
 
     def tensor(self, name: str, value: Tensor, *, written: bool = False) -> Layout:
+        if isinstance(value, numbers.Number):
+            self.fail(
+                f"{name} can't be used: it is {type(value).__name__}, not a tensor. For one "
+                "number, pass a tensor with no axes, on the call's device"
+            )
         try:
             framework = _frameworks.framework_of(value)
             dlpack_dtype, device, shape, strides, read_only = _dispatcher.layout(value)

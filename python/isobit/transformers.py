@@ -33,6 +33,8 @@ def _activation(experts: Any) -> str:
     """Refuses a layer that computes something other than `fused_experts` does."""
     config = experts.config
     name = getattr(config, "hidden_act", None) or getattr(config, "hidden_activation", None)
+    if name is None and getattr(experts, "act_fn", None) is torch.nn.functional.silu:
+        name = "silu"  # LFM2 has it in its code.
     activation = _ALIASES.get(str(name), str(name))
     if not experts.has_gate or not _has_plain_gate(experts):
         lacking = "its own gating"

@@ -147,6 +147,14 @@ def test_a_wrong_argument_is_named(message):
         WRONG[message]()
 
 
+def test_a_number_is_passed_as_a_tensor_with_no_axes():
+    add = isobit.kernel("kernel add(x: f32[N], a: f32[]) -> (y: f32[N]) { y[n] = x[n] + a }")
+    x = torch.ones(4, device=DEVICE)
+    assert_same_bits(add(x, torch.tensor(2.0, device=DEVICE)), x + 2)
+    with pytest.raises(ValueError, match=r"a can't be used.*a tensor with no axes"):
+        add(x, 2.0)
+
+
 def test_a_call_keeps_no_tensor_alive():
     x = np.ones((2, 8), np.float32)
     out = ops.silu_and_mul(x)

@@ -1,3 +1,4 @@
+import enum
 import json
 
 import pytest
@@ -124,6 +125,13 @@ def test_an_expert_stride_past_32_bits():
     spread = torch.empty_strided(w1.shape, (2**30, 64, 1), dtype=x.dtype, device=DEVICE).copy_(w1)
     expected = ops.fused_experts(x, w1, w2, weights, ids.fill_(2))
     assert_same_bits(ops.fused_experts(x, spread, w2, weights, ids), expected)
+
+
+def test_an_activation_may_be_an_enum_of_strings_on_a_first_call():
+    silu, inputs = enum.Enum("Activation", {"SILU": "silu"}, type=str).SILU, moe_inputs(tokens=7)
+    with isobit.tuning():  # It forgets the plans.
+        pass
+    assert_same_bits(ops.fused_experts(*inputs, activation=silu), ops.fused_experts(*inputs))
 
 
 def test_out_is_returned():

@@ -214,6 +214,7 @@ WRONG = {
     r"\[4\] or \[4, 384, 1\], or \[4, 3, 2\] with block_shape": {"block_shape": None},
     "both needed": {"w2_scale": None},
     r"block_shape is \(64, 64\)": {"block_shape": [64, 64]},
+    "block_shape is array": {"block_shape": torch.tensor([128, 128]).numpy()},
     "block_shape is 128": {"block_shape": 128},
     "dtype mismatch: w1_scale": {"w1_scale": GOOD["w1_scale"].double()},
     "dtype mismatch: w2_scale": {"w2_scale": GOOD["w2_scale"].bfloat16()},

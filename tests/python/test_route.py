@@ -9,7 +9,9 @@ def formula(logits, top_k, scoring="softmax", renormalize=True, bias=None, **res
     groups, top_groups = rest.get("groups", 1), rest.get("top_groups", 1)
     scores = logits.double().softmax(-1) if scoring == "softmax" else logits.double().sigmoid()
     choice = (scores if bias is None else scores + bias.double()).unflatten(-1, (groups, -1))
-    ranked = choice.topk(1 if bias is None else 2).values.sum(-1).argsort(descending=True, stable=True)
+    ranked = (
+        choice.topk(1 if bias is None else 2).values.sum(-1).argsort(descending=True, stable=True)
+    )
     excluded = ranked.argsort()[..., None] >= top_groups
     choice = choice.masked_fill(excluded, -torch.inf).flatten(-2)
     ids = choice.argsort(descending=True, stable=True)[..., :top_k]
@@ -95,3 +97,10 @@ def test_no_tokens_launch_nothing():
 def test_a_wrong_argument_is_named(name, options):
     with pytest.raises(ValueError, match=f"route: (dtype mismatch: )?{name} "):
         ops.route(**{"logits": randn(2, 8), "top_k": 2} | options)
+
+
+def test_a_whole_float_is_a_count_on_a_first_call_as_on_a_later_one():
+    logits = randn(11, 8)
+    assert_same_bits(ops.route(logits, 2.0, groups=1.0)[1], ops.route(logits, 2)[1])
+    with pytest.raises(ValueError, match="top_k must be an integer"):
+        ops.route(logits, 2.5)

@@ -22,6 +22,13 @@ SMALL = {
 }
 QWEN = transformers.Qwen3MoeConfig(**SMALL, num_experts=8, moe_intermediate_size=48)
 MIXTRAL = transformers.MixtralConfig(**SMALL, num_local_experts=4, intermediate_size=48)
+LFM2 = transformers.Lfm2MoeConfig(
+    **SMALL,
+    num_experts=4,
+    moe_intermediate_size=48,
+    num_dense_layers=0,
+    layer_types=["full_attention"] * 2,
+)
 
 
 def make_model(config):
@@ -33,7 +40,7 @@ def prompt():
     return torch.randint(128, (2, 9), device=DEVICE)
 
 
-@pytest.mark.parametrize("config", [QWEN, MIXTRAL], ids=["qwen3-moe", "mixtral"])
+@pytest.mark.parametrize("config", [QWEN, MIXTRAL, LFM2], ids=["qwen3-moe", "mixtral", "lfm2"])
 @torch.no_grad()
 def test_one_argument_switches_a_model_and_it_agrees_with_eager(config):
     model, tokens = make_model(config), prompt()

@@ -149,8 +149,8 @@ def _with_scales(call: Call, layer: _Layer, block_shape: object) -> _Layer:
         return layer
     if not first or not second:
         call.fail(f"{layer.w1}, so w1_scale and w2_scale are both needed")
-    if block_shape not in (None, (_BLOCK, _BLOCK)):
-        call.fail(f"block_shape is {block_shape!r}, but must be [{_BLOCK}, {_BLOCK}] or None")
+    if not isinstance(block_shape, tuple | None) or block_shape not in (None, (_BLOCK, _BLOCK)):
+        call.fail(f"block_shape is {block_shape!r}, not the list [{_BLOCK}, {_BLOCK}] or None")
     call.require_dtype(first, *FLOATS)
     call.require_dtype(second, first.dtype)
     if block_shape is not None:
@@ -170,7 +170,8 @@ def _kernel(call: Call, layer: _Layer, activation: str, weight_on_input: bool) -
     biases = [bias.dtype if bias else None for bias in (layer.w1_bias, layer.w2_bias)]
     try:
         source = _core.moe_source(
-            str(activation),
+            # An enum that equals a str shares its plan, but prints as its own name.
+            str.__str__(activation) if isinstance(activation, str) else str(activation),
             bool(weight_on_input),
             layer.weights.dtype,
             layer.w1.dtype if scale else None,

@@ -51,14 +51,15 @@ class _Options(NamedTuple):
 def _check(call: Call, options: _Options, experts: int) -> None:
     def require_count(name: str, most: int) -> None:
         value = getattr(options, name)
-        if not isinstance(value, numbers.Integral) or not 1 <= int(value) <= most:
+        # Options that are equal share a plan, so 2.0 must pass wherever 2 does.
+        if not isinstance(value, numbers.Real) or value not in range(1, most + 1):
             call.fail(f"{name} must be an integer from 1 to {most}, not {value!r}")
 
     require_count("groups", experts)
     if experts % options.groups:
         call.fail(f"groups is {options.groups}, which doesn't divide the {experts} experts")
-    require_count("top_groups", options.groups)
-    require_count("top_k", experts // options.groups * options.top_groups)
+    require_count("top_groups", int(options.groups))
+    require_count("top_k", experts // int(options.groups) * int(options.top_groups))
     if options.scoring not in _SCORINGS:
         call.fail(f"scoring must be {' or '.join(_SCORINGS)}, not {options.scoring!r}")
     if not isinstance(options.scale, numbers.Real) or not math.fabs(options.scale) <= _LARGEST_F32:
