@@ -6,7 +6,11 @@ include(CMakePackageConfigHelpers)
 file(RELATIVE_PATH bin_to_lib "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
 set_target_properties(isobit_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
 install(TARGETS isobit_cli COMPONENT runtime)
-install(TARGETS isobit EXPORT isobit COMPONENT runtime)
+install(TARGETS isobit EXPORT isobit LIBRARY COMPONENT runtime NAMELINK_SKIP)
+# A wheel can't hold a link, and would hold the library twice.
+if(NOT SKBUILD)
+  install(TARGETS isobit LIBRARY COMPONENT development NAMELINK_ONLY)
+endif()
 
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/isobit")
 set(version_file "${PROJECT_BINARY_DIR}/isobit-config-version.cmake")

@@ -40,5 +40,6 @@ function(isobit_library)
     "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
   target_compile_features(isobit INTERFACE cxx_std_20)
   target_link_options(isobit PRIVATE "LINKER:--gc-sections,-Bsymbolic,--version-script=${exports}")
-  set_target_properties(isobit PROPERTIES LINK_DEPENDS "${exports}")
+  # The SONAME's number is the C ABI's, which releases only add to.
+  set_target_properties(isobit PROPERTIES LINK_DEPENDS "${exports}" SOVERSION 0)
 endfunction()
