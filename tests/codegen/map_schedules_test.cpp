@@ -67,6 +67,13 @@ TEST_P(MapOnDevice, Activations) {
   expect_exact({"sigmoid_mul", "F=bf16 T=3 H=5 D=64"}, {kWide});
 }
 
+TEST_P(MapOnDevice, PreludeFunctionsThatNoShippedKernelCalls) {
+  expect_exact(
+      {"kernel k<F>(x: F[dyn N]) -> (y: f32[N], z: f32[N]) {"
+       "  y[n] = log(x[n]) z[n] = round(8 * x[n]) }",
+       "F=f32 N=2000"});
+}
+
 TEST_P(MapOnDevice, OddWidths) {
   for (const int width : {1, 7, 12, 1234}) {
     expect_exact({"silu_and_mul", fmt::format("F=bf16 T=9 D={}", width)}, {"realign=1"});
