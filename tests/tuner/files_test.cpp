@@ -297,13 +297,15 @@ TEST_F(Files, AConfigReadsAlikeHoweverItIsSavedAndFromItsFolder) {
   }
 }
 
-// Their layers are printed from the shipped kernels, so a change to the printing can strand them.
-TEST_F(Files, TheShippedTableServesLayersWithOptions) {
-  for (const char* model : {"gpt_oss", "llama4_scout"}) {
-    const Case layer = plan_for_one_token(config_of(model), 4).workload.at(0);
-    const tuner::Subject subject = tuner::subject_of(layer, find_target("sm_90a"));
-    EXPECT_EQ(runtime::choose_schedule(subject.specialization, subject.dyn).origin, "shipped")
-        << model;
+// Variants are printed from the shipped kernels, so a change to the printing can strand them.
+TEST_F(Files, TheShippedTableServesModelsLayersAndRouters) {
+  for (const char* model : {"gpt_oss", "llama4_scout", "deepseek_v3", "kimi_k2", "glm5"}) {
+    const Workload workload = plan_for_one_token(config_of(model), 8).workload;
+    for (const Case& item : {workload.at(0), workload.at(1)}) {
+      const tuner::Subject subject = tuner::subject_of(item, find_target("sm_90a"));
+      EXPECT_EQ(runtime::choose_schedule(subject.specialization, subject.dyn).origin, "shipped")
+          << name_of(item);
+    }
   }
 }
 
