@@ -10,7 +10,6 @@
 #include "support/formats.h"
 #include "support/json.h"
 #include "support/log.h"
-#include "support/text.h"
 #include "templates/templates.h"
 
 namespace isobit::runtime {
@@ -41,11 +40,8 @@ void require_log(const std::string& path) {
   if (head.empty()) return;
   if (head.starts_with("\xef\xbb\xbf")) head.erase(0, 3);
   std::ranges::replace(head, '\r', '\n');
-  const std::vector<std::string_view> lines = split(head, '\n');
-  const auto first = std::ranges::find_if_not(lines, is_blank_or_comment);
-  nlohmann::json header;
-  if (first != lines.end())
-    header = nlohmann::json::parse(*first, nullptr, /*allow_exceptions=*/false);
+  auto header =
+      nlohmann::json::parse(first_content_line(head), nullptr, /*allow_exceptions=*/false);
   if (!is_workload_header(header)) {
     fail(ErrorKind::Argument,
          "{} is not a log, so nothing is added to it; name a new file, or a workload in JSON Lines",

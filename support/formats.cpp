@@ -1,6 +1,5 @@
 #include "support/formats.h"
 
-#include <algorithm>
 #include <array>
 #include <filesystem>
 #include <fstream>
@@ -30,12 +29,8 @@ json object_with_version(const std::string& path, const std::string& line) {
   if (header.is_object()) return header;
   try {
     const std::string text = read_text_file(path, kMaxJsonBytes);
-    const std::vector<std::string_view> lines = split(text, '\n');
-    const auto first = std::ranges::find_if_not(lines, is_blank_or_comment);
-    if (first != lines.end() && first->starts_with('{') && !is_cut_short(*first)) {
-      return parse_json(*first, path);
-    }
-    return parse_json(text, path);
+    const std::string_view first = first_content_line(text);
+    return parse_json(first.starts_with('{') && !is_cut_short(first) ? first : text, path);
   } catch (const Error&) {
     return nullptr;
   }

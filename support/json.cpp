@@ -144,6 +144,12 @@ json parse_json(std::string_view text, std::string_view origin, std::string_view
   return builder.take();
 }
 
+std::string_view first_content_line(std::string_view text) {
+  const std::vector<std::string_view> lines = split(text, '\n');
+  const auto first = std::ranges::find_if_not(lines, is_blank_or_comment);
+  return first == lines.end() ? std::string_view() : *first;
+}
+
 bool is_cut_short(std::string_view line) {
   int64_t depth = 0;
   for (size_t at = 0; at < line.size(); at = token_end(line, at)) {

@@ -24,6 +24,9 @@ inline bool is_blank_or_comment(std::string_view line) {
   return line.empty() || line.starts_with('#') || line.starts_with("//");
 }
 
+// The first line that is neither. Empty if there is none.
+std::string_view first_content_line(std::string_view text);
+
 // The first line of a workload in JSON Lines.
 inline bool is_workload_header(const nlohmann::json& line) {
   return line.is_object() && line.size() == 1 && line.contains("version");

@@ -88,16 +88,13 @@ json object_at(const json& fields, const std::string& key) {
 
 // A file is one object, or else JSON Lines: {"version": 1}, then an entry on each line.
 json parse_document(std::string_view text, const std::string& path) {
+  const std::string_view header = first_content_line(text);
+  json first = json::parse(header, nullptr, /*allow_exceptions=*/false);
+  if (!is_workload_header(first)) return parse_json(text, path);
   const std::vector<std::string_view> lines = split(text, '\n');
-  const auto header = std::ranges::find_if_not(lines, is_blank_or_comment);
-  json first;
-  if (header != lines.end()) first = json::parse(*header, nullptr, /*allow_exceptions=*/false);
-  if (!is_workload_header(first)) {
-    return parse_json(text, path);
-  }
   json& entries = first["kernels"] = json::array();
   for (size_t i = 0; i < lines.size(); ++i) {
-    if (is_blank_or_comment(lines[i]) || lines[i] == *header) continue;
+    if (is_blank_or_comment(lines[i]) || lines[i] == header) continue;
     if (is_cut_short(lines[i])) {
       warn_once(fmt::format("{}:{}", path, i),
                 fmt::format("line {} of {} is cut short, so it is left out", i + 1, path));
