@@ -62,6 +62,7 @@ struct Argument {
 // One launch, on a one-dimensional grid. Where the target overlaps launches, each step waits for
 // its predecessor before it touches memory, and only then lets its successor start. So a step may
 // read early what was complete before its predecessor began, if that is a step of the same call.
+// Behind a step that releases first, it must count the two steps before it as its predecessor.
 struct Step {
   int stage = 0;
   Unit unit;
@@ -69,8 +70,9 @@ struct Step {
   std::vector<TensorMap> tensor_maps;
   language::NodeId blocks = 0;  // An extent. The step is skipped when it is 0.
   int threads = 1;
-  int shared_bytes = 0;  // Dynamic shared memory.
-  int cluster = 1;       // Blocks in a cluster; the code declares it too.
+  int shared_bytes = 0;         // Dynamic shared memory.
+  int cluster = 1;              // Blocks in a cluster; the code declares it too.
+  bool releases_first = false;  // It lets its successor start before it waits.
 };
 
 // The function of a host step, which runs the blocks in [first, last).

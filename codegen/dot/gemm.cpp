@@ -236,11 +236,20 @@ bool Gemm::may_start_early() const {
     return false;
   }
 
-  // That step may do any of the stages back to the last product.
+  // That step may do any of the stages back to the last product, or release this one while that
+  // product runs. If the product weren't launched, some earlier step would be running instead.
+  const auto is_never_empty = [&](VarId variable) {
+    const NodeId extent = *program.variables[variable].extent;
+    return program.constant(extent).value_or(0) > 0 ||
+           std::ranges::any_of(row_variables,
+                               [&](VarId row) { return program.variables[row].extent == extent; });
+  };
   std::vector<int64_t> written;
   for (int before = stage - 1; before >= 0; --before) {
     for (const language::Store& other : stages[before].stores) written.push_back(other.tensor);
-    if (stages[before].kind == Stage::Dot) break;
+    if (stages[before].kind != Stage::Dot) continue;
+    if (!std::ranges::all_of(stages[before].stores.front().variables, is_never_empty)) return false;
+    break;
   }
   const auto reads_written = [&](std::vector<NodeId> pending) {
     for (std::set<NodeId> seen; !pending.empty();) {

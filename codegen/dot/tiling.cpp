@@ -79,9 +79,9 @@ SortTensors sort_rows(const Gemm& gemm, Executable& executable) {
   add_sort_step(gemm, tensors, true, counting, executable);
   add_sort_step(gemm, tensors, false, runs, executable);
   // A sort goes ahead of a step that only prepares the inputs, so that the product can overlap
-  // that.
+  // that. But one that releases first would let the product overlap the sort too.
   std::vector<Step>& steps = executable.steps;
-  if (gemm.may_start_early() &&
+  if (gemm.may_start_early() && !steps.end()[-3].releases_first &&
       gemm.problem.plan.stages[steps.end()[-3].stage].kind == Stage::Map) {
     std::rotate(steps.end() - 3, steps.end() - 2, steps.end());
   }

@@ -45,6 +45,7 @@ struct Launch {
   Target target;
   Knobs knobs;
   bool keeps_max = false;
+  bool releases_first = false;  // As in Step.
   std::optional<Fusion> fusion;
   Slicing slicing;
   std::vector<Part> parts;

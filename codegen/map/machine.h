@@ -35,6 +35,7 @@ class Machine {
 
   // Comes before a thread's first access to memory, and after the work that `ready` took.
   virtual void wait_for_previous_launch(Value /*ready*/) {}
+  virtual void release_next_launch() {}
 
   // Where the condition is false these touch nothing, and the load gives zero.
   virtual Value load(const Address& address, Type type, Value condition);

@@ -63,7 +63,10 @@ class NvidiaMachine : public Machine {
     b_.assembly("{ .reg .pred rare; setp.eq.s64 rare, $0, -1; @rare griddepcontrol.wait; }", "l",
                 {ready}, std::nullopt);
     b_.assembly("griddepcontrol.wait;", "~{memory}", {}, std::nullopt);
-    b_.assembly("griddepcontrol.launch_dependents;", "", {}, std::nullopt);
+  }
+
+  void release_next_launch() override {
+    if (overlaps_) b_.assembly("griddepcontrol.launch_dependents;", "", {}, std::nullopt);
   }
 
   Value load(const Address& address, Type type, Value condition) override {

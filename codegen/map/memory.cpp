@@ -73,7 +73,10 @@ Lanes Memory::extent(NodeId id) const {
 }
 
 void Memory::open(Value ready) {
-  if (!is_open_) machine_.wait_for_previous_launch(ready);
+  if (is_open_) return;
+  if (launch_.releases_first) machine_.release_next_launch();
+  machine_.wait_for_previous_launch(ready);
+  if (!launch_.releases_first) machine_.release_next_launch();
   is_open_ = true;
 }
 

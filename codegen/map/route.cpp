@@ -70,6 +70,7 @@ std::string identity_of(const Launch& launch, const Pass& pass, std::string_view
       fmt::format("{}\n{}{} on {}\n{}{}\n", symbol, target.emulated ? "emulated " : "", target.name,
                   describe_processor(target), to_string(to_schedule(launch.knobs, target)),
                   pass.keeps_max ? " keeping the greatest" : "");
+  if (launch.releases_first) text += "releasing first\n";
   if (pass.fusion) text += describe(*pass.fusion);
   for (const Argument& argument : launch.arguments) {
     if (argument.kind == Argument::Size) {
@@ -115,12 +116,21 @@ void require_grid_fits(Program& program, const Step& step, const Target& target)
       {fits, fmt::format("a launch of at most {} blocks of {} threads", limit, step.threads)});
 }
 
-Step make_step(const Problem& problem, const Knobs& knobs, const Pass& pass,
+// Of a stage in one launch. If that let the second product start only after the first had ended,
+// no weights would be read from the first's last tiles until the second had planned its own.
+bool joins_products(const Plan& plan, int stage, const Knobs& knobs, std::span<const Step> before) {
+  const int next = stage + 1 + knobs.fuse;
+  return !before.empty() && plan.stages[before.back().stage].kind == Stage::Dot &&
+         next < std::ssize(plan.stages) && plan.stages[next].kind == Stage::Dot;
+}
+
+Step make_step(const Problem& problem, const Knobs& knobs, const Pass& pass, bool releases_first,
                Executable& executable) {
   Program& program = executable.program;
-  Step step{.blocks = program.integer(0)};
-  const auto launch = std::make_shared<Launch>(
-      Launch{nullptr, problem.layouts, problem.target, knobs, pass.keeps_max, pass.fusion});
+  Step step{.blocks = program.integer(0), .releases_first = releases_first};
+  const auto launch =
+      std::make_shared<Launch>(Launch{nullptr, problem.layouts, problem.target, knobs,
+                                      pass.keeps_max, releases_first, pass.fusion});
   for (size_t added = launch->layouts.size(); added < program.tensors.size(); ++added) {
     launch->layouts.push_back(compact_layout(program, static_cast<int>(added)));
   }
@@ -177,8 +187,11 @@ class MapRoute : public Route {
   void lower(const Problem& problem, int stage, const StageSchedule& schedule,
              Executable& executable) const override {
     const Knobs knobs = read_knobs(schedule, problem.target).value();
-    for (const Pass& pass : passes_of(executable.program, problem.plan, stage, knobs)) {
-      Step step = make_step(problem, knobs, pass, executable);
+    const std::vector<Pass> passes = passes_of(executable.program, problem.plan, stage, knobs);
+    const bool releases_first = problem.target.overlaps_launches() && passes.size() == 1 &&
+                                joins_products(problem.plan, stage, knobs, executable.steps);
+    for (const Pass& pass : passes) {
+      Step step = make_step(problem, knobs, pass, releases_first, executable);
       step.stage = stage;
       executable.steps.push_back(std::move(step));
       if (pass.fusion) drop_locals(executable.program, *pass.fusion);

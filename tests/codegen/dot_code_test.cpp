@@ -1,4 +1,5 @@
 // Compiles the dot templates for NVIDIA's GPUs, and reads what the assembler says of them.
+#include <fmt/core.h>
 #include <gmock/gmock.h>
 
 #include <set>
@@ -25,13 +26,14 @@ constexpr Call kCalls[] = {{"moe", "T=1 E=128 S=8 H=2048 I=768 F=bf16"},
                            {"gemm_add", "M=1 N=1024 K=2048 F=bf16"},
                            {"swiglu_mlp", "T=1 H=1024 I=3072 F=f16"}};
 
-// Under the default schedule.
-codegen::Executable lower(const Call& call, const Target& target) {
+// With no schedule, under the default.
+codegen::Executable lower(const Call& call, const Target& target, std::string_view schedule = "") {
   const language::Definition kernel = parse_kernel(call.kernel);
   const Bindings bindings = language::bind(kernel, {}, parse_bindings(call.bindings));
   const codegen::Problem problem = runtime::specialize(kernel, bindings, target).problem;
   const std::vector<int64_t> dyn = language::dyn_values(problem.plan.program, bindings);
-  return codegen::lower(problem, codegen::default_schedule(problem, dyn));
+  return codegen::lower(problem, schedule.empty() ? codegen::default_schedule(problem, dyn)
+                                                  : codegen::parse_schedule(schedule));
 }
 
 class DotCode : public TestWithParam<const char*> {
@@ -63,6 +65,44 @@ TEST_P(DotCode, AssemblesWithNoSpillsAndNoLostOverlap) {
   }
   EXPECT_THAT(symbols, IsSupersetOf({"isobit_sort", "isobit_mma"}));
   EXPECT_EQ(symbols.contains("isobit_wgmma"), target.unit == MatrixUnit::Hopper);
+}
+
+constexpr Call kFp8Layer{"moe_fp8", "T=64 E=8 S=2 H=4096 I=7168 F=bf16"};
+
+bool starts_early(const codegen::Step& step) {
+  return step.unit.listing(codegen::Listing::Source).find("kEarly = true") != std::string::npos;
+}
+
+TEST(DotOverlap, OnlyAMapBetweenProductsReleasesBeforeItWaits) {
+  const codegen::Executable executable = lower(
+      kFp8Layer, find_target("sm_90a"), "map | wgmma depth=128 | map | wgmma depth=128 | map");
+  std::vector<int> releasing;
+  for (const codegen::Step& step : executable.steps) {
+    if (!step.unit.listing(codegen::Listing::Source).empty()) continue;
+    const std::string ptx = step.unit.listing(codegen::Listing::Ptx);
+    const size_t release = ptx.find("griddepcontrol.launch_dependents");
+    const size_t wait = ptx.find("\tgriddepcontrol.wait");
+    EXPECT_LT(std::max(release, wait), ptx.find("ld.global"));
+    EXPECT_EQ(release < wait, step.releases_first);
+    if (step.releases_first) releasing.push_back(step.stage);
+  }
+  EXPECT_THAT(releasing, ElementsAre(2));
+  EXPECT_TRUE(starts_early(executable.steps.end()[-2]));
+}
+
+TEST(DotOverlap, AProductWaitsIfTheOneBeforeMayNotBeLaunched) {
+  for (const bool may_be_empty : {false, true}) {
+    const std::string kernel = fmt::format(
+        R"(kernel k(a: bf16[{}U, K], v: bf16[K, K], x: bf16[dyn T, K], w: bf16[K, K])
+               -> (y: bf16[T, K]) {{
+             let first[u, n] = bf16(dot(k: a[u, k], v[n, k]))
+             let between[t, n] = bf16(x[t, n] * sum(u: first[u, n]))
+             y[t, n] = bf16(dot(k: between[t, k], w[n, k]))
+           }})",
+        may_be_empty ? "dyn " : "");
+    const auto steps = lower({kernel.c_str(), "U=4 T=4 K=128"}, find_target("sm_90a")).steps;
+    EXPECT_EQ(starts_early(steps.back()), !may_be_empty);
+  }
 }
 
 TEST(DotWorkspace, OfMoeIsItsTwoIntermediatesAndAFewWordsASlot) {

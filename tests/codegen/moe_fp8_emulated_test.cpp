@@ -16,6 +16,11 @@ TEST(EmulatedFp8Layer, FewTokens) {
   check("sm_90a", layer(3, 4, 2, 656, 192), "wgmma rows=16 depth=128 consumers=1 scan=1");
 }
 
+TEST(EmulatedFp8Layer, SortsForTheSecondProductAlone) {
+  check("sm_90a", layer(3, 4, 2, 256, 128),
+        "wgmma rows=16 depth=128 scan=1 | wgmma rows=16 depth=128");
+}
+
 TEST(EmulatedFp8Layer, ManyTokens) {
   check("sm_90a", layer(150, 2, 2, 272, 128, "f16"),
         "wgmma depth=128 unit=8 cluster=2 claim=1 | wgmma depth=128 unit=8 slices=2 spool=32");

@@ -89,7 +89,9 @@ class EmulatedDevice : public runtime::Device {
         watched.push_back(memory.bytes());
       }
     }
-    predecessor_ = Predecessor(watched, [&] { run_grid(launch); });
+    Predecessor latest(watched, [&] { run_grid(launch); });
+    if (launch.step.releases_first) latest.include(predecessor_);
+    predecessor_ = std::move(latest);
   }
 
  private:

@@ -84,6 +84,7 @@ KERNEL(overwritten_operand) {
 
 KERNEL(clear) { out[thread] = 0; }
 KERNEL(fill) { out[thread] = 7; }
+KERNEL(idle) {}
 EARLY_KERNEL(early_read_of_memory, ) {
   if (!wrong) wait_for_predecessor();
   const int value = out[thread];
@@ -96,9 +97,11 @@ KERNEL(overrun) { out[thread + wrong] = 7; }
 
 class Emulator : public ::testing::Test {
  protected:
-  std::vector<int> run(const std::string& kernel, bool wrong = false) {
-    const codegen::Step step{
-        .unit = {.symbol = kernel}, .threads = kThreads, .shared_bytes = 20000};
+  std::vector<int> run(const std::string& kernel, bool wrong = false, bool releases_first = false) {
+    const codegen::Step step{.unit = {.symbol = kernel},
+                             .threads = kThreads,
+                             .shared_bytes = 20000,
+                             .releases_first = releases_first};
     const auto function =
         device_->load({codegen::Code::EmulatedSource, std::string(kKernels)}, step);
     const std::array<uint64_t, 2> arguments{reinterpret_cast<uint64_t>(out_.data()), wrong};
@@ -137,6 +140,15 @@ TEST_F(Emulator, StartsALaunchBeforeTheLastHasEnded) {
     run("clear");
     run("fill");
     EXPECT_THAT(run("early_read_of_memory", wrong), Each(wrong ? 0 : kRight));
+  }
+}
+
+TEST_F(Emulator, OverlapsThreeLaunchesIfTheSecondReleasesFirst) {
+  for (const bool releases_first : {false, true}) {
+    run("clear");
+    run("fill");
+    run("idle", false, releases_first);
+    EXPECT_THAT(run("early_read_of_memory", true), Each(releases_first ? 0 : kRight));
   }
 }
 

@@ -28,6 +28,10 @@ Predecessor::Predecessor(std::span<const std::span<std::byte>> allocations,
   }
 }
 
+void Predecessor::include(const Predecessor& earlier) {
+  changes_.insert(changes_.end(), earlier.changes_.begin(), earlier.changes_.end());
+}
+
 void Predecessor::rewind() {
   std::erase_if(changes_, [](const Change& change) { return *change.word != change.after; });
   for (const Change& change : changes_) *change.word = change.before;

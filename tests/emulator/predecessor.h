@@ -17,6 +17,9 @@ class Predecessor {
   // Runs `launch`, and notes how it changes the allocations, which hold whole 8-byte words.
   Predecessor(std::span<const std::span<std::byte>> allocations, FunctionRef<void()> launch);
 
+  // For a launch that lets the next one begin while the one before it still runs.
+  void include(const Predecessor& earlier);
+
   // Takes back the changes that nothing has overwritten since, until the next finish().
   void rewind();
   void finish();
