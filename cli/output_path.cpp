@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "support/error.h"
+#include "support/files.h"
 
 namespace isobit::cli {
 namespace {
@@ -30,8 +31,7 @@ std::vector<std::string> inputs_of(const Arguments& arguments) {
 }
 
 void refuse_another_kind(const std::string& path, std::optional<StoredFormat> written) {
-  struct stat file{};
-  if (stat(path.c_str(), &file) != 0 || !S_ISREG(file.st_mode) || file.st_size == 0) return;
+  if (size_of_file(path) == 0) return;
   const std::string_view found = format_name_of(path);
   if (found == (written ? written->name : "")) return;
   fail(ErrorKind::Argument,

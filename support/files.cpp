@@ -69,12 +69,6 @@ bool is_same_file(int descriptor, const std::string& path) {
          opened.st_ino == named.st_ino;
 }
 
-// 0 if it is missing, or is a pipe or a device.
-int64_t size_of_file(const std::string& path) {
-  struct stat status{};
-  return ::stat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : 0;
-}
-
 bool ends_in_mid_line(const std::string& path, int64_t size) {
   const Descriptor file(path, O_RDONLY);
   char last = 0;
@@ -82,6 +76,11 @@ bool ends_in_mid_line(const std::string& path, int64_t size) {
 }
 
 }  // namespace
+
+int64_t size_of_file(const std::string& path) {
+  struct stat status{};
+  return ::stat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : 0;
+}
 
 std::string read_file(const std::string& path, int64_t max_bytes) {
   const Descriptor file(path, O_RDONLY);

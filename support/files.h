@@ -13,6 +13,9 @@ namespace isobit {
 // Throws ErrorKind::Argument, naming `origin`, if the bytes are not text.
 std::string decode_text(std::string_view bytes, std::string_view origin);
 
+// 0 if it is missing, or is a pipe or a device.
+int64_t size_of_file(const std::string& path);
+
 // A file or a pipe. Throws ErrorKind::Argument if it can't be read or holds more than `max_bytes`.
 std::string read_file(const std::string& path, int64_t max_bytes);
 
