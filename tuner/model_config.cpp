@@ -219,12 +219,14 @@ std::optional<MoeScales> fp8_scales_of(const Fields& quantization, const std::st
 bool may_hold_experts(std::string name) {
   std::ranges::replace_if(name, [](unsigned char c) { return !std::isalnum(c) && c != '_'; }, ' ');
   std::vector<std::string_view> words = split(name, ' ');
-  std::erase(words, "");
+  // What numbers the layers leaves no word: 3, [0-2], (0|1) or \d+.
+  std::erase_if(words, [](std::string_view word) {
+    return word.find_first_not_of("0123456789d") == std::string_view::npos;
+  });
   if (words.empty()) return false;
   const std::string_view last = words.back();
-  const bool is_layer = words.size() > 1 && words.rbegin()[1] == "layers" && parse_integer(last);
-  return is_layer || last == "mlp" || last == "block_sparse_moe" || last == "feed_forward" ||
-         std::ranges::count(words, "experts") > 0;
+  return last == "layers" || last == "mlp" || last == "block_sparse_moe" ||
+         last == "feed_forward" || std::ranges::count(words, "experts") > 0;
 }
 
 std::string unquantized_experts_of(const Fields& quantization) {

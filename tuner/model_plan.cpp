@@ -128,6 +128,11 @@ std::map<DType, Sweep> sweeps_of(const ModelConfig& model, const ModelOptions& o
   return sweeps;
 }
 
+std::string_view scaled_by(MoeScales scales) {
+  if (scales == MoeScales::Block) return "blocks";
+  return scales == MoeScales::Channel ? "channels" : "tensors";
+}
+
 std::string summary_of(const ModelConfig& model, const std::map<DType, Sweep>& sweeps) {
   std::string dtypes;
   for (const auto& [dtype, sweep] : sweeps)
@@ -135,7 +140,9 @@ std::string summary_of(const ModelConfig& model, const std::map<DType, Sweep>& s
   return fmt::format(
       "{}: {} of {} experts, hidden size {}, width {}, {}{}, {} routing{}", model.type, model.top_k,
       model.experts, model.hidden, model.intermediate, dtypes,
-      model.fp8_scales ? " with FP8 experts" : "", model.router.is_sigmoid ? "sigmoid" : "softmax",
+      model.fp8_scales ? fmt::format(" with FP8 experts scaled by {}", scaled_by(*model.fp8_scales))
+                       : "",
+      model.router.is_sigmoid ? "sigmoid" : "softmax",
       model.shared_intermediate > 0 ? fmt::format(", shared width {}", model.shared_intermediate)
                                     : "");
 }

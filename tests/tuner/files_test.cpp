@@ -354,15 +354,19 @@ TEST_F(Files, TheQuantizationConfigChoosesTheScales) {
   };
   for (const char* modules :
        {R"("modules_to_not_convert": ["lm_head", "model.layers.0.mlp.experts.3.up_proj"])",
-        R"("ignored_layers": ["model.layers.61"])", R"("ignore": ["re:.*layers\\.0\\.mlp.*"])"}) {
+        R"("ignored_layers": ["model.layers.61"])", R"("ignore": ["re:.*layers\\.0\\.mlp.*"])",
+        R"("ignore": ["re:model.layers.[0-2].*"])",
+        R"("ignore": ["re:model.layers.(0|6\\d).*"])"}) {
     const ModelPlan both = leaving_out(modules);
     ASSERT_EQ(both.workload.size(), 3) << modules;
     EXPECT_EQ(both.workload[1].kernel.source(), moe_source({}));
     EXPECT_THAT(both.notes, ElementsAre(HasSubstr("layers")));
   }
   const ModelPlan only_fp8 = leaving_out(R"("modules_to_not_convert": [
-      "", "re:.*mlp.gate$", "model.layers.3.mlp.shared_experts", "model.layers.0.mlp.up_proj"])");
+      "", "re:.*mlp.gate$", "model.layers.3.mlp.shared_experts", "model.layers.0.mlp.up_proj",
+      "re:model.layers.[0-2].self_attn.*"])");
   EXPECT_EQ(only_fp8.workload.size(), 2);
+  EXPECT_THAT(only_fp8.summary, HasSubstr("FP8 experts scaled by channels"));
   EXPECT_THAT(refusal([&] { leaving_out(R"("ignore": [3])"); }), HasSubstr("of ignore is 3"));
 }
 
