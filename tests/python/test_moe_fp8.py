@@ -210,6 +210,7 @@ GOOD = layer()
 WRONG = {
     r"w1_scale shape mismatch.* must be \[4, 3, 2\]": {"w1_scale": torch.ones(4, 2, 2).to(DEVICE)},
     r"must be \[4, 3, 2\].*can't be joined": {"w1_scale": torch.ones(4, 4, 2).to(DEVICE)},
+    r"must be \[4, 3, 2\](?!.*joined)": {"w1_scale": torch.ones(7, 4, 9).to(DEVICE)},
     r"w2_scale shape mismatch.* must be \[4, 2, 2\]": {"w2_scale": GOOD["w2_scale"][:, 0]},
     r"\[4\] or \[4, 384, 1\], or \[4, 3, 2\] with block_shape": {"block_shape": None},
     "both needed": {"w2_scale": None},

@@ -106,9 +106,9 @@ def _block_scale(call: Call, scale: Layout, w: Layout) -> Layout:
 
 def _check_not_joined(call: Call, scale: Layout, w1: Layout) -> None:
     """Checkpoints scale gate and up apart, and those blocks are w1's only if none is partial."""
-    width = w1.shape[1] // 2
+    experts, width, across = w1.shape[0], w1.shape[1] // 2, -(-w1.shape[2] // _BLOCK)
     apart, together = 2 * -(-width // _BLOCK), -(-2 * width // _BLOCK)
-    if width % _BLOCK == 0 or scale.rank != 3 or scale.shape[1] != apart:
+    if width % _BLOCK == 0 or scale.shape != (experts, apart, across):
         return
     problem = (
         f"the blocks of w1_scale must run over all {2 * width} rows of w1. As I = {width} is no "
@@ -116,8 +116,10 @@ def _check_not_joined(call: Call, scale: Layout, w1: Layout) -> None:
         "quantise w1 as one matrix"
     )
     if apart != together:
-        expected = [w1.shape[0], together, -(-w1.shape[2] // _BLOCK)]
-        call.fail(f"w1_scale shape mismatch: it must be {expected}, for {problem}")
+        call.fail(
+            f"w1_scale shape mismatch: it is {list(scale.shape)}, but must be "
+            f"{[experts, together, across]}, because {problem}"
+        )
     warnings.warn(
         f"fused_experts: {problem}. At this width the shape can't show which was done", stacklevel=5
     )
