@@ -98,16 +98,21 @@ def _check(call: Call, layer: _Layer, global_experts: int) -> None:
         call.fail(f"global_num_experts is {global_experts!r}, but {expert_map or w1}")
 
 
-def _block_scale(call: Call, scale: Layout, w: Layout) -> Layout:
+def _block_counts(w: Layout) -> list[int]:
     experts, *matrix = w.shape
-    call.require_shape(scale, (experts, *(-(-size // _BLOCK) for size in matrix)), w)
+    return [experts, *(-(-size // _BLOCK) for size in matrix)]
+
+
+def _block_scale(call: Call, scale: Layout, w: Layout) -> Layout:
+    call.require_shape(scale, _block_counts(w), w)
     return scale
 
 
 def _check_not_joined(call: Call, scale: Layout, w1: Layout) -> None:
     """Checkpoints scale gate and up apart, and those blocks are w1's only if none is partial."""
-    experts, width, across = w1.shape[0], w1.shape[1] // 2, -(-w1.shape[2] // _BLOCK)
-    apart, together = 2 * -(-width // _BLOCK), -(-2 * width // _BLOCK)
+    experts, together, across = _block_counts(w1)
+    width = w1.shape[1] // 2
+    apart = 2 * -(-width // _BLOCK)
     if width % _BLOCK == 0 or scale.shape != (experts, apart, across):
         return
     problem = (
@@ -134,7 +139,7 @@ def _row_scale(call: Call, scale: Layout, w: Layout) -> Layout:
         if scale.rank <= w.rank and scale.shape == shape + (1,) * (scale.rank - len(shape))
     ]
     if not shapes:
-        blocks = [experts, *(-(-size // _BLOCK) for size in w.shape[1:])]
+        blocks = _block_counts(w)
         call.fail(
             f"{scale.name} shape mismatch: it is {list(scale.shape)}, but must be [{experts}] or "
             f"[{experts}, {rows}, 1], or {blocks} with block_shape=[{_BLOCK}, {_BLOCK}], as {w}"
