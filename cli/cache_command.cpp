@@ -36,8 +36,7 @@ ExitStatus run(const Arguments& arguments) {
   const bool as_json = arguments.has("--json");
   if (action == "prune") {
     const auto removed = prune_cache(bytes_to_keep(arguments));
-    show(removed, fmt::format("Removed {} file{}", removed.size(), removed.size() == 1 ? "" : "s"),
-         as_json);
+    show(removed, "Removed " + count_of(removed.size(), "file", "files"), as_json);
     return kFine;
   }
   if (action != "list" && action != "verify") {

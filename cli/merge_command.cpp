@@ -4,6 +4,7 @@
 
 #include "command.h"
 #include "isobit/tuning.h"
+#include "support/text.h"
 
 namespace isobit::cli {
 namespace {
@@ -13,7 +14,7 @@ ExitStatus run(const Arguments& arguments) {
   if (arguments.has("--json")) {
     fmt::print("{{\"version\": 1, \"buckets\": {}}}\n", buckets);
   } else {
-    fmt::print(stderr, "Merged {} bucket{} into {}\n", buckets, buckets == 1 ? "" : "s",
+    fmt::print(stderr, "Merged {} into {}\n", count_of(buckets, "bucket", "buckets"),
                arguments.has("--out") ? arguments.text("--out") : cache_folder());
   }
   return kFine;

@@ -4,6 +4,7 @@
 #include "ray.h"
 #include "selection.h"
 #include "support/error.h"
+#include "support/text.h"
 #include "sweeping.h"
 
 namespace isobit::cli {
@@ -13,7 +14,7 @@ void print_plan(const Workload& workload, bool as_json) {
   validate(workload);
   if (as_json) return fmt::print("{}", workload_json(workload));
   for (const Case& item : workload) fmt::print("{}\n", name_of(item));
-  fmt::print("{} case{}\n", workload.size(), workload.size() == 1 ? "" : "s");
+  fmt::print("{}\n", count_of(workload.size(), "case", "cases"));
 }
 
 ExitStatus run(const Arguments& arguments) {

@@ -5,6 +5,7 @@
 #include "language/builtins.h"
 #include "language/spelling.h"
 #include "support/error.h"
+#include "support/text.h"
 
 namespace isobit::language {
 namespace {
@@ -13,10 +14,6 @@ struct Symbol {
   enum Kind : uint8_t { Value, Type, Let, Input, InOut, Output } kind = Value;
   size_t rank = 0;
 };
-
-std::string count_of(size_t count, std::string_view one, std::string_view many) {
-  return fmt::format("{} {}", count, count == 1 ? one : many);
-}
 
 class Resolver {
  public:

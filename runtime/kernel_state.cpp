@@ -8,6 +8,7 @@
 #include "runtime/overlap.h"
 #include "support/error.h"
 #include "support/log.h"
+#include "support/text.h"
 
 namespace isobit::runtime {
 namespace {
@@ -19,9 +20,9 @@ void check_count(const Signature& signature, size_t count) {
   const size_t inputs =
       all - std::ranges::count(signature.parameters, Role::Output, &Parameter::role);
   if (count == inputs || count == all) return;
-  fail(ErrorKind::Argument, "{} takes {} input{} and {} output{}, but got {} tensor{}: {}",
-       signature.name, inputs, inputs == 1 ? "" : "s", all - inputs, all - inputs == 1 ? "" : "s",
-       count, count == 1 ? "" : "s", signature.text);
+  fail(ErrorKind::Argument, "{} takes {} and {}, but got {}: {}", signature.name,
+       count_of(inputs, "input", "inputs"), count_of(all - inputs, "output", "outputs"),
+       count_of(count, "tensor", "tensors"), signature.text);
 }
 
 // What is wrong with a view, whatever the kernel.

@@ -11,6 +11,7 @@
 #include "support/environment.h"
 #include "support/error.h"
 #include "support/log.h"
+#include "support/text.h"
 
 namespace isobit {
 namespace {
@@ -25,8 +26,8 @@ std::unique_ptr<runtime::Device> make_device(DeviceId id) {
     if (backend.kind != id.kind) continue;
     const int count = backend.device_count();
     if (id.index >= 0 && id.index < count) return backend.open(id.index);
-    fail(ErrorKind::Environment, "there is no {}: the {} shows {} device{}", to_string(id),
-         backend.driver_name, count, count == 1 ? "" : "s");
+    fail(ErrorKind::Environment, "there is no {}: the {} shows {}", to_string(id),
+         backend.driver_name, count_of(count, "device", "devices"));
   }
   fail(ErrorKind::Environment, "isobit has no backend for {}", to_string(id));
 }

@@ -36,4 +36,8 @@ std::optional<int64_t> parse_integer(std::string_view text) {
   return value;
 }
 
+std::string count_of(size_t count, std::string_view one, std::string_view many) {
+  return std::to_string(count).append(" ").append(count == 1 ? one : many);
+}
+
 }  // namespace isobit

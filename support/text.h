@@ -18,4 +18,7 @@ std::vector<std::string_view> split(std::string_view text, char separator);
 // A whole decimal number and nothing else.
 std::optional<int64_t> parse_integer(std::string_view text);
 
+// "1 axis", "2 axes".
+std::string count_of(size_t count, std::string_view one, std::string_view many);
+
 }  // namespace isobit
