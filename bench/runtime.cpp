@@ -12,11 +12,11 @@
 #include <chrono>
 #include <filesystem>
 
-#include "codegen/host_module.h"
+#include "codegen/toolchains/host_module.h"
 #include "isobit/bundle.h"
-#include "runtime/code_store.h"
-#include "runtime/cuda_driver.h"
-#include "runtime/kernel_state.h"
+#include "runtime/calls/kernel_state.h"
+#include "runtime/devices/cuda_driver.h"
+#include "runtime/loading/code_store.h"
 #include "support/files.h"
 #include "support/median.h"
 #include "support/text.h"

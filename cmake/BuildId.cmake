@@ -1,4 +1,4 @@
-# A script that writes to OUTPUT the definitions of runtime/build_id.h: VERSION, and a hash of the
+# A script that writes to OUTPUT the definitions of runtime/loading/build_id.h: VERSION, and a hash of the
 # contents of SOURCES.
 
 set(hashes "")

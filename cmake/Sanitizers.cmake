@@ -32,7 +32,7 @@ function(isobit_sanitize_library)
       target_compile_options(isobit_${layer} PRIVATE -fsanitize=fuzzer-no-link)
     endforeach()
     # It calls compiled kernels. UBSan would look for a type in front of each, on an unmapped page.
-    set_source_files_properties(runtime/host_device.cpp
+    set_source_files_properties(runtime/devices/host_device.cpp
                                 PROPERTIES COMPILE_OPTIONS -fno-sanitize=function)
   endif()
 endfunction()

@@ -1,7 +1,7 @@
 #include "codegen/dot/template_step.h"
 
-#include "codegen/amd_tools.h"
-#include "codegen/nvidia_tools.h"
+#include "codegen/toolchains/amd_tools.h"
+#include "codegen/toolchains/nvidia_tools.h"
 #include "support/error.h"
 #include "templates/templates.h"
 

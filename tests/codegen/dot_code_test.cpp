@@ -4,8 +4,8 @@
 
 #include <set>
 
-#include "codegen/nvidia_tools.h"
-#include "runtime/pipeline.h"
+#include "codegen/toolchains/nvidia_tools.h"
+#include "runtime/loading/pipeline.h"
 #include "support/error.h"
 #include "tests/common/trial.h"
 

@@ -4,13 +4,13 @@
 #include <csignal>
 #include <set>
 
-#include "codegen/host_module.h"
 #include "codegen/map/backend.h"
 #include "codegen/map/builder.h"
 #include "codegen/map/packed_integers.h"
-#include "codegen/nvidia_search.h"
+#include "codegen/toolchains/host_module.h"
+#include "codegen/toolchains/nvidia_search.h"
 #include "isobit/selftest.h"
-#include "runtime/pipeline.h"
+#include "runtime/loading/pipeline.h"
 #include "support/environment.h"
 #include "support/error.h"
 #include "support/files.h"

@@ -2,7 +2,7 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
-#include "runtime/pipeline.h"
+#include "runtime/loading/pipeline.h"
 #include "tests/common/trial.h"
 
 namespace isobit::testing {

@@ -6,9 +6,9 @@
 #include <cstring>
 
 #include "codegen/emulation.h"
-#include "codegen/host_module.h"
+#include "codegen/toolchains/host_module.h"
 #include "isobit/system.h"
-#include "runtime/pipeline.h"
+#include "runtime/loading/pipeline.h"
 #include "support/error.h"
 #include "tests/common/trial.h"
 #include "tests/emulator/emulated_device.h"

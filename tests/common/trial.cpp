@@ -5,7 +5,7 @@
 #include <random>
 
 #include "reference/reference.h"
-#include "runtime/pipeline.h"
+#include "runtime/loading/pipeline.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
 #include "support/float16.h"

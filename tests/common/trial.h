@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "runtime/device.h"
-#include "runtime/specialization.h"
+#include "runtime/calls/specialization.h"
+#include "runtime/devices/device.h"
 
 namespace isobit::testing {
 

@@ -4,10 +4,10 @@
 #include <cstring>
 
 #include "codegen/emulation.h"
-#include "codegen/nvidia_tools.h"
+#include "codegen/toolchains/nvidia_tools.h"
 #include "isobit/bundle.h"
-#include "runtime/cuda_driver.h"
-#include "runtime/specialization.h"
+#include "runtime/calls/specialization.h"
+#include "runtime/devices/cuda_driver.h"
 #include "stand_in.h"
 #include "support/shared_library.h"
 #include "tests/common/failure.h"

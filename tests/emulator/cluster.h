@@ -12,7 +12,7 @@
 #include <string>
 
 #include "codegen/emulation.h"
-#include "runtime/device.h"
+#include "runtime/devices/device.h"
 #include "tests/emulator/predecessor.h"
 #include "tests/emulator/state.h"
 

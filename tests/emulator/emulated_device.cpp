@@ -4,7 +4,7 @@
 #include <mutex>
 #include <numeric>
 
-#include "codegen/host_module.h"
+#include "codegen/toolchains/host_module.h"
 #include "support/error.h"
 #include "tests/emulator/cluster.h"
 #include "tests/emulator/copies.h"

@@ -11,7 +11,7 @@
 #include <optional>
 #include <string_view>
 
-#include "runtime/device.h"
+#include "runtime/devices/device.h"
 
 namespace isobit::testing {
 

@@ -1,4 +1,4 @@
-// Compiles only if runtime/hip_driver.h, codegen/hiprtc.h and the stand-in agree with HIP's headers.
+// Compiles only if hip_driver.h, hiprtc.h and the stand-in agree with HIP's headers.
 #define __HIP_DISABLE_CPP_FUNCTIONS__  // Overloads, which would hide the functions' types.
 #include <hip/hip_runtime_api.h>
 #ifdef WITH_HIPRTC
@@ -7,9 +7,9 @@
 
 #include <type_traits>
 
-#include "codegen/hiprtc.h"
-#include "runtime/gpu_device.h"
-#include "runtime/hip_driver.h"
+#include "codegen/toolchains/hiprtc.h"
+#include "runtime/devices/gpu_device.h"
+#include "runtime/devices/hip_driver.h"
 #include "tests/hip/errors.h"
 
 using namespace isobit::runtime;

@@ -5,7 +5,7 @@
 
 #include "isobit/kernel.h"
 #include "isobit/system.h"
-#include "runtime/device.h"
+#include "runtime/devices/device.h"
 #include "support/environment.h"
 #include "support/error.h"
 #include "support/files.h"

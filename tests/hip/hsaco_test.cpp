@@ -3,9 +3,9 @@
 
 #include <set>
 
-#include "codegen/amd_tools.h"
+#include "codegen/toolchains/amd_tools.h"
 #include "isobit/selftest.h"
-#include "runtime/specialization.h"
+#include "runtime/calls/specialization.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/text.h"

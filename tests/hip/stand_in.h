@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/hip_driver.h"
+#include "runtime/devices/hip_driver.h"
 
 namespace isobit::runtime::hip {
 

@@ -6,7 +6,7 @@
 
 #include "cache/table.h"
 #include "isobit/system.h"
-#include "runtime/schedule_choice.h"
+#include "runtime/calls/schedule_choice.h"
 #include "tests/common/forked.h"
 #include "tests/runtime/rig.h"
 

@@ -7,9 +7,9 @@
 
 #include "cache/bundle.h"
 #include "isobit/bundle.h"
-#include "runtime/backend.h"
-#include "runtime/pipeline.h"
-#include "runtime/schedule_choice.h"
+#include "runtime/calls/schedule_choice.h"
+#include "runtime/devices/backend.h"
+#include "runtime/loading/pipeline.h"
 #include "support/files.h"
 #include "tests/common/failure.h"
 #include "tests/common/forked.h"

@@ -5,10 +5,10 @@
 #include <random>
 #include <set>
 
-#include "codegen/nvidia_search.h"
-#include "codegen/nvidia_tools.h"
+#include "codegen/toolchains/nvidia_search.h"
+#include "codegen/toolchains/nvidia_tools.h"
 #include "isobit/system.h"
-#include "runtime/overlap.h"
+#include "runtime/calls/aliasing.h"
 #include "support/files.h"
 #include "tests/common/failure.h"
 #include "tests/common/forked.h"

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <set>
 
-#include "runtime/overlap.h"
+#include "runtime/calls/aliasing.h"
 #include "support/error.h"
 #include "support/float16.h"
 #include "support/thread_pool.h"

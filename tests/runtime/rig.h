@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "isobit/kernel.h"
-#include "runtime/device.h"
-#include "runtime/specialization.h"
+#include "runtime/calls/specialization.h"
+#include "runtime/devices/device.h"
 #include "tests/common/host_tensors.h"
 #include "tests/common/scratch.h"
 

@@ -8,8 +8,8 @@
 #include "support/float16.h"
 #include "tests/emulator/emulated_device.h"
 #include "tests/tuner/rigged_device.h"
-#include "tuner/checker.h"
-#include "tuner/floor.h"
+#include "tuner/checking/checker.h"
+#include "tuner/search/floor.h"
 
 namespace isobit::testing {
 namespace {

@@ -5,10 +5,10 @@
 #include "isobit/constants.h"
 #include "isobit/moe.h"
 #include "isobit/tuning.h"
-#include "runtime/schedule_choice.h"
+#include "runtime/calls/schedule_choice.h"
 #include "support/files.h"
 #include "tests/common/scratch.h"
-#include "tuner/subject.h"
+#include "tuner/cases/subject.h"
 
 namespace isobit::testing {
 namespace {

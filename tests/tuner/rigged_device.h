@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "runtime/schedule_choice.h"
+#include "runtime/calls/schedule_choice.h"
 #include "tests/common/scratch.h"
-#include "tuner/subject.h"
-#include "tuner/sweep.h"
+#include "tuner/cases/subject.h"
+#include "tuner/sweeps/sweep.h"
 
 namespace isobit::testing {
 

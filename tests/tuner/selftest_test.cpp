@@ -8,8 +8,8 @@
 #include "support/error.h"
 #include "tests/common/scratch.h"
 #include "tests/emulator/emulated_device.h"
-#include "tuner/tasks.h"
-#include "tuner/unit_probe.h"
+#include "tuner/checking/unit_probe.h"
+#include "tuner/search/tasks.h"
 
 namespace isobit::testing {
 namespace {

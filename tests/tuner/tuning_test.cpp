@@ -10,16 +10,16 @@
 #include <random>
 #include <thread>
 
-#include "runtime/pipeline.h"
+#include "runtime/loading/pipeline.h"
 #include "support/files.h"
 #include "tests/common/failure.h"
 #include "tests/common/forked.h"
 #include "tests/emulator/emulated_device.h"
 #include "tests/tuner/rigged_device.h"
-#include "tuner/lookahead.h"
-#include "tuner/process.h"
-#include "tuner/race.h"
-#include "tuner/space.h"
+#include "tuner/search/race.h"
+#include "tuner/search/space.h"
+#include "tuner/sweeps/lookahead.h"
+#include "tuner/sweeps/process.h"
 
 namespace isobit::testing {
 namespace {
