@@ -1,5 +1,6 @@
 """The operations of a serving engine, on tensors of PyTorch, NumPy or CuPy."""
 
+from isobit.ops import _traced  # noqa: F401 (it defines the operations for tracers)
 from isobit.ops._activations import GATED, Gated, fused_gate_sigmoid_mul_add, sigmoid_mul
 from isobit.ops._decode import (
     add_rms_norm,

@@ -1,0 +1,108 @@
+"""The schema of each operation, and what it does with real tensors and with a tracer's."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from isobit._frameworks import Tensor
+from isobit._planning import dispatch
+from isobit._schemas import define, define_in_place
+from isobit.ops import _activations, _decode, _gather, _moe, _pad, _route
+
+
+def _define_gated(name: str) -> None:
+    define(
+        f"{name}(Tensor x) -> Tensor",
+        lambda x: dispatch(_activations.plan_gated, name, x, None)[0],
+        lambda x: x.new_empty((*x.shape[:-1], x.shape[-1] // 2)),
+    )
+    define_in_place(
+        f"{name}_out(Tensor x, Tensor(a!) out)",
+        lambda x, out: dispatch(_activations.plan_gated, name, x, out),
+    )
+
+
+def _define_decode(name: str, tensors: str, fake: Callable[..., Sequence[Tensor]]) -> None:
+    """`fake` gives a tensor of each output's shape and dtype."""
+    define(
+        f"{name}(float? eps, {tensors}) -> Tensor[]",
+        lambda *arguments: list(dispatch(_decode.PLANNERS[name], *arguments)),
+        lambda _, *inputs: [each.new_empty(each.shape) for each in fake(*inputs)],
+    )
+
+
+def _scatter(indices: Tensor, rows: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
+    tensors = [tensor for pair in zip(rows, buffers, strict=True) for tensor in pair]
+    dispatch(_gather.plan_scatter, None, indices, *tensors)
+
+
+def _experts(out: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
+    block_shape = None if arguments[-1] is None else tuple(arguments[-1])
+    return dispatch(_moe.plan_experts, (*arguments[-4:-1], block_shape), *arguments[:-4], out)
+
+
+def _fake_route(logits: Tensor, _: Tensor | None, top_k: int, *__: Any) -> tuple[Tensor, Tensor]:
+    torch, shape = sys.modules["torch"], (*logits.shape[:-1], top_k)
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+
+
+_EXPERTS = (
+    "Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, "
+    "Tensor? w1_scale, Tensor? w2_scale, Tensor? expert_map, Tensor? w1_bias, Tensor? w2_bias, "
+    "str activation, bool apply_router_weight_on_input, int global_num_experts, int[]? block_shape"
+)
+
+for _name in _activations.GATED:
+    _define_gated(_name)
+define_in_place(
+    "sigmoid_mul(Tensor(a!) x, Tensor gate)",
+    lambda *tensors: dispatch(_activations.plan_sigmoid_mul, None, *tensors),
+)
+define_in_place(
+    "fused_gate_sigmoid_mul_add(Tensor hidden, Tensor gate_weight, Tensor shared, "
+    "Tensor(a!) final)",
+    lambda *tensors: dispatch(_activations.plan_gate_add, None, *tensors),
+)
+define(
+    "gather_rows(Tensor indices, Tensor[] buffers) -> Tensor[]",
+    lambda indices, buffers: list(dispatch(_gather.plan_gather, None, indices, *buffers)),
+    lambda indices, buffers: [each.new_empty(indices.shape + each.shape[1:]) for each in buffers],
+)
+define_in_place("scatter_rows(Tensor indices, Tensor[] rows, Tensor(a!)[] buffers)", _scatter)
+define(
+    "pad(Tensor x, SymInt[] shape) -> Tensor",
+    lambda x, shape: dispatch(_pad.plan_pad, tuple(shape), x)[0],
+    lambda x, shape: x.new_empty(shape),
+)
+define(
+    f"fused_experts({_EXPERTS}) -> Tensor",
+    lambda *arguments: _experts(None, *arguments)[0],
+    lambda hidden_states, *_: hidden_states.new_empty(hidden_states.shape),
+)
+define_in_place(f"fused_experts_out(Tensor(a!) out, {_EXPERTS})", _experts)
+define(
+    "route(Tensor logits, Tensor? bias, int top_k, str scoring, bool renormalize, int groups, "
+    "int top_groups, float scale) -> (Tensor, Tensor)",
+    lambda logits, bias, *options: dispatch(_route.plan_route, options, logits, bias),
+    _fake_route,
+)
+
+_ROPE = "Tensor q, Tensor k, Tensor cos, Tensor sin"
+
+_define_decode("rms_norm", "Tensor x, Tensor weight", lambda x, _: [x])
+_define_decode("add_rms_norm", "Tensor x, Tensor residual, Tensor weight", lambda x, *_: [x, x])
+_define_decode("rope", _ROPE, lambda q, k, *_: [q, k])
+_define_decode(
+    "qk_norm_rope", f"{_ROPE}, Tensor q_weight, Tensor k_weight", lambda q, k, *_: [q, k]
+)
+_define_decode(
+    "decode_attention",
+    "Tensor q, Tensor k_new, Tensor v_new, Tensor k_cache, Tensor v_cache, Tensor mask",
+    lambda q, *_: [q],
+)
+_define_decode(
+    "linear",
+    "Tensor x, Tensor weight, Tensor? residual",
+    lambda x, weight, _: [x.new_empty((*x.shape[:-1], weight.shape[0]))],
+)
+_define_decode("swiglu_mlp", "Tensor x, Tensor w1, Tensor w2, Tensor residual", lambda x, *_: [x])
