@@ -1,7 +1,6 @@
 #include "support/thread_pool.h"
 
 #include <sched.h>
-#include <xmmintrin.h>
 
 #include <algorithm>
 #include <atomic>
@@ -13,6 +12,7 @@
 
 #include "support/arithmetic.h"
 #include "support/environment.h"
+#include "support/ieee_arithmetic.h"
 #include "support/per_process.h"
 
 namespace isobit {
@@ -21,17 +21,6 @@ namespace {
 constexpr int kMaxThreads = 256;
 // More ranges than threads, so that one slow core doesn't hold up the loop.
 constexpr int kRangesPerThread = 8;
-
-// Another library may have turned on flush-to-zero, and new threads inherit that.
-class IeeeArithmetic {
- public:
-  IeeeArithmetic() { _mm_setcsr(_MM_MASK_MASK); }
-  IeeeArithmetic(const IeeeArithmetic&) = delete;
-  ~IeeeArithmetic() { _mm_setcsr(saved_); }
-
- private:
-  unsigned saved_ = _mm_getcsr();
-};
 
 struct Loop {
   int64_t count;
