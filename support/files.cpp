@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <glob.h>
+#include <llvm/ADT/ArrayRef.h>
+#include <llvm/Support/ConvertUTF.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -75,6 +77,20 @@ bool ends_in_mid_line(const std::string& path, int64_t size) {
   return ::pread(file.number(), &last, 1, size - 1) == 1 && last != '\n';
 }
 
+// With LF line ends, and without the byte-order marks that editors put first.
+std::string plain_lines(std::string_view text) {
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  while (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  std::string lines;
+  for (size_t end = text.find('\r'); end != text.npos; end = text.find('\r')) {
+    lines.append(text.substr(0, end));
+    text.remove_prefix(end + 1);
+    if (!text.starts_with('\n')) lines += '\n';
+  }
+  lines.append(text);
+  return lines;
+}
+
 }  // namespace
 
 int64_t size_of_file(const std::string& path) {
@@ -103,6 +119,19 @@ std::string read_file(const std::string& path, int64_t max_bytes) {
     bytes.append(buffer.data(), count);
     check_size(std::ssize(bytes));
   }
+}
+
+std::string decode_text(std::string_view bytes, std::string_view origin) {
+  std::string saved(bytes);
+  // Every format begins with an ASCII character, one half of which is zero in UTF-16.
+  if (saved.starts_with('\0')) saved.insert(0, "\xfe\xff");
+  const llvm::ArrayRef<char> units(saved.data(), saved.size());
+  const bool is_utf16 = llvm::hasUTF16ByteOrderMark(units) || saved.find('\0') == 1;
+  std::string text = is_utf16 ? "" : std::move(saved);
+  if ((is_utf16 && !llvm::convertUTF16ToUTF8String(units, text)) || text.find('\0') != text.npos) {
+    fail(ErrorKind::Argument, "{} is not UTF-8 or UTF-16 text; save it as UTF-8", origin);
+  }
+  return plain_lines(text);
 }
 
 std::string read_text_file(const std::string& path, int64_t max_bytes) {

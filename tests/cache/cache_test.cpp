@@ -387,7 +387,8 @@ TEST(TextFiles, ReadAlikeHoweverTheyWereSaved) {
         "a\r\né😀\r"sv,
         "\xff\xfe"
         "a\0\r\0\n\0\xe9\0\x3d\xd8\0\xde\n\0"sv,
-        "a\0\n\0\xe9\0\x3d\xd8\0\xde\n\0"sv, "\xfe\xff\0a\0\n\0\xe9\xd8\x3d\xde\0\0\n"sv}) {
+        "a\0\n\0\xe9\0\x3d\xd8\0\xde\n\0"sv, "\xfe\xff\0a\0\n\0\xe9\xd8\x3d\xde\0\0\n"sv,
+        "\0a\0\n\0\xe9\xd8\x3d\xde\0\0\n"sv}) {
     EXPECT_EQ(decode_text(saved, "file"), clean);
   }
   for (const std::string_view broken : {"\xff\xfe"
