@@ -18,28 +18,28 @@ void append_bytes(std::string& key, const T* values, size_t count = 1) {
 
 // PyTorch may have put off the conjugation of a complex tensor, and so the negation of its
 // imaginary part. The strides of such a part are all even, and those of usual floats aren't.
-bool may_have_pending_sign(const dlpack::Tensor& tensor) {
-  if (tensor.dtype.code != dlpack::kFloatCode) return tensor.dtype.code == dlpack::kComplexCode;
-  return tensor.strides && std::all_of(tensor.strides, tensor.strides + tensor.rank,
+bool may_have_pending_sign(const DLTensor& tensor) {
+  if (tensor.dtype.code != kDLFloat) return tensor.dtype.code == kDLComplex;
+  return tensor.strides && std::all_of(tensor.strides, tensor.strides + tensor.ndim,
                                        [](int64_t stride) { return stride % 2 == 0; });
 }
 
 }  // namespace
 
 DeviceId Borrowed::device() const {
-  using enum dlpack::DeviceType;
-  switch (tensor.device.type) {
-    case Cpu:
-    case CudaHost:
-    case RocmHost:
+  switch (tensor.device.device_type) {
+    case kDLCPU:
+    case kDLCUDAHost:
+    case kDLROCMHost:
       return {};
-    case Cuda:
-    case CudaManaged:
-      return {DeviceKind::Cuda, tensor.device.id};
-    case Rocm:
-      return {DeviceKind::Hip, tensor.device.id};
+    case kDLCUDA:
+    case kDLCUDAManaged:
+      return {DeviceKind::Cuda, tensor.device.device_id};
+    case kDLROCM:
+      return {DeviceKind::Hip, tensor.device.device_id};
+    default:
+      throw nb::value_error("it is not on a CPU, CUDA or ROCm device");
   }
-  throw nb::value_error("it is not on a CPU, CUDA or ROCm device");
 }
 
 void Borrowed::append_layout(std::string& key) const {
@@ -49,18 +49,19 @@ void Borrowed::append_layout(std::string& key) const {
   append_bytes(key, &flags);
   append_bytes(key, &tensor.device);
   append_bytes(key, &tensor.dtype);
-  append_bytes(key, &tensor.rank);
-  append_bytes(key, tensor.shape, tensor.rank);
-  if (tensor.strides) append_bytes(key, tensor.strides, tensor.rank);
+  append_bytes(key, &tensor.ndim);
+  append_bytes(key, tensor.shape, tensor.ndim);
+  if (tensor.strides) append_bytes(key, tensor.strides, tensor.ndim);
 }
 
-const dlpack::ExchangeTable* Borrower::table_of(PyTypeObject* type) {
+const DLPackExchangeAPI* Borrower::table_of(PyTypeObject* type) {
   if (auto known = types_.find(type); known != types_.end()) return known->second.table;
   const nb::handle handle(reinterpret_cast<PyObject*>(type));
-  const auto* table = capsule_pointer<dlpack::ExchangeTable>(
+  const auto* header = capsule_pointer<DLPackExchangeAPIHeader>(
       nb::getattr(handle, "__dlpack_c_exchange_api__", nb::none()), "dlpack_exchange_api");
-  while (table && table->version.major != dlpack::kMajorVersion) table = table->older;
-  if (table && !table->view) table = nullptr;
+  while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
+  const auto* table = reinterpret_cast<const DLPackExchangeAPI*>(header);
+  if (table && !table->dltensor_from_py_object_no_sync) table = nullptr;
   types_.emplace(type, KnownType{nb::borrow(handle), table});
   return table;
 }
@@ -70,12 +71,12 @@ void Borrower::read_capsule(nb::handle object, Borrowed& borrowed) const {
   // The capsule is left unconsumed, so its own destructor releases the tensor.
   borrowed.capsule = exported[0];
   const auto* versioned =
-      capsule_pointer<dlpack::VersionedTensor>(borrowed.capsule, "dltensor_versioned");
-  if (versioned && versioned->version.major == dlpack::kMajorVersion) {
-    borrowed.tensor = versioned->tensor;
-    borrowed.read_only = (versioned->flags & dlpack::kReadOnlyFlag) != 0;
-  } else if (const auto* plain = capsule_pointer<dlpack::Tensor>(borrowed.capsule, "dltensor")) {
-    borrowed.tensor = *plain;
+      capsule_pointer<DLManagedTensorVersioned>(borrowed.capsule, "dltensor_versioned");
+  if (versioned && versioned->version.major == DLPACK_MAJOR_VERSION) {
+    borrowed.tensor = versioned->dl_tensor;
+    borrowed.read_only = (versioned->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
+  } else if (const auto* plain = capsule_pointer<DLManagedTensor>(borrowed.capsule, "dltensor")) {
+    borrowed.tensor = plain->dl_tensor;
   } else {
     throw nb::value_error("its DLPack version is not 1");
   }
@@ -89,7 +90,7 @@ Borrowed Borrower::borrow(nb::handle object) {
   if (object.is_none()) return borrowed;
   borrowed.type = Py_TYPE(object.ptr());
   borrowed.table = table_of(borrowed.type);
-  if (borrowed.table && borrowed.table->view(object.ptr(), &borrowed.tensor) != 0) {
+  if (borrowed.table && borrowed.table->dltensor_from_py_object_no_sync(object.ptr(), &borrowed.tensor) != 0) {
     throw nb::python_error();
   }
   // The table doesn't tell of a pending sign. The exporter does.

@@ -1,6 +1,7 @@
 // Looks at a framework's tensors through DLPack, without copying them or waiting for a stream.
 #pragma once
 
+#include <dlpack.h>
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
@@ -9,7 +10,6 @@
 #include <unordered_map>
 #include <vector>
 
-#include "dlpack.h"
 #include "isobit/tensor.h"
 
 namespace isobit::python {
@@ -18,15 +18,15 @@ namespace nb = nanobind;
 
 // Valid while the tensor lives and isn't resized. None is borrowed as a tensor of no type.
 struct Borrowed {
-  dlpack::Tensor tensor{};
+  DLTensor tensor{};
   bool read_only = false;
   PyTypeObject* type = nullptr;
-  const dlpack::ExchangeTable* table = nullptr;
+  const DLPackExchangeAPI* table = nullptr;
   nb::object capsule;
 
   void* data() const { return static_cast<char*>(tensor.data) + tensor.byte_offset; }
   DeviceId device() const;
-  std::span<const int64_t> shape() const { return {tensor.shape, size_t(tensor.rank)}; }
+  std::span<const int64_t> shape() const { return {tensor.shape, size_t(tensor.ndim)}; }
 
   // Appends bytes that two tensors share only if they differ in nothing but their data.
   void append_layout(std::string& key) const;
@@ -44,10 +44,10 @@ class Borrower {
  private:
   struct KnownType {
     nb::object type;  // Held so that its address is never another type's.
-    const dlpack::ExchangeTable* table = nullptr;
+    const DLPackExchangeAPI* table = nullptr;
   };
 
-  const dlpack::ExchangeTable* table_of(PyTypeObject* type);
+  const DLPackExchangeAPI* table_of(PyTypeObject* type);
   void read_capsule(nb::handle object, Borrowed& borrowed) const;
 
   nb::callable exporter_;

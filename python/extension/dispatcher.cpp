@@ -34,7 +34,7 @@ void* current_stream(const Plan& plan, const Borrowed& tensor) {
   if (!tensor.table) return reinterpret_cast<void*>(nb::cast<uintptr_t>(plan.stream()));
   void* stream = nullptr;
   const auto [type, id] = tensor.tensor.device;
-  if (tensor.table->current_stream(type, id, &stream) != 0) throw nb::python_error();
+  if (tensor.table->current_work_stream(type, id, &stream) != 0) throw nb::python_error();
   return stream;
 }
 

@@ -55,12 +55,12 @@ TensorView make_view(const std::string& dtype, const std::string& device, const 
 }
 
 nb::tuple layout_of(const Borrowed& borrowed) {
-  const dlpack::Tensor& tensor = borrowed.tensor;
+  const DLTensor& tensor = borrowed.tensor;
   std::optional<Sizes> strides;
-  if (tensor.strides) strides.emplace(tensor.strides, tensor.strides + tensor.rank);
+  if (tensor.strides) strides.emplace(tensor.strides, tensor.strides + tensor.ndim);
   return nb::make_tuple(nb::make_tuple(tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes),
                         to_string(borrowed.device()),
-                        Sizes(tensor.shape, tensor.shape + tensor.rank), strides,
+                        Sizes(tensor.shape, tensor.shape + tensor.ndim), strides,
                         borrowed.read_only);
 }
 
