@@ -28,18 +28,3 @@ function(isobit_layer name)
     add_subdirectory(${name} "parts/${name}")
   endif()
 endfunction()
-
-# Links all the layers into libisobit.so, which exports isobit's own symbols only.
-function(isobit_library)
-  get_property(layers GLOBAL PROPERTY ISOBIT_LAYERS)
-  set(exports "${PROJECT_SOURCE_DIR}/cmake/exports.map")
-  add_library(isobit SHARED)
-  add_library(isobit::isobit ALIAS isobit)
-  target_link_libraries(isobit PRIVATE ${layers} isobit_llvm Threads::Threads ${CMAKE_DL_LIBS})
-  target_include_directories(isobit PUBLIC
-    "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
-  target_compile_features(isobit INTERFACE cxx_std_20)
-  target_link_options(isobit PRIVATE "LINKER:--gc-sections,-Bsymbolic,--version-script=${exports}")
-  # The SONAME's number is the C ABI's, which releases only add to.
-  set_target_properties(isobit PROPERTIES LINK_DEPENDS "${exports}" SOVERSION 0)
-endfunction()

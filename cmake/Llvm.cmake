@@ -16,6 +16,8 @@ llvm_config(llvm_bindir --bindir)
 llvm_config(llvm_archives --link-static --libfiles
             nvptx amdgpu x86 orcjit passes lto option frontendopenmp dtlto)
 file(GLOB mlir_archives "${llvm_libdir}/libMLIR*.a")
+find_library(ISOBIT_ZLIB libz.a REQUIRED)
+find_library(ISOBIT_ZSTD libzstd.a REQUIRED)
 
 add_library(isobit_llvm_headers INTERFACE)
 target_include_directories(isobit_llvm_headers SYSTEM INTERFACE "${llvm_headers}")
@@ -23,7 +25,7 @@ target_include_directories(isobit_llvm_headers SYSTEM INTERFACE "${llvm_headers}
 add_library(isobit_llvm INTERFACE)
 target_link_libraries(isobit_llvm INTERFACE
   ${mlir_archives} "${llvm_libdir}/liblldELF.a" "${llvm_libdir}/liblldCommon.a" ${llvm_archives}
-  z zstd)
+  "${ISOBIT_ZLIB}" "${ISOBIT_ZSTD}")
 
 # lld resolves archives in any order, and links these in seconds.
 add_link_options("-B${llvm_bindir}" -fuse-ld=lld)

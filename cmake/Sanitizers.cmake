@@ -24,8 +24,10 @@ endif()
 function(isobit_sanitize_library)
   if(ISOBIT_SANITIZE)
     # The sanitizers look for their defaults in the program, not in its libraries.
-    target_sources(isobit INTERFACE
-                   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cmake/sanitizer_defaults.cpp>")
+    foreach(library isobit isobit_internal)
+      target_sources(${library} INTERFACE
+                     "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cmake/sanitizer_defaults.cpp>")
+    endforeach()
   endif()
   if(ISOBIT_SANITIZE STREQUAL address)
     foreach(layer support language cache tuner dashboard)

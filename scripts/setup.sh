@@ -70,19 +70,33 @@ build() {
   activate
 }
 
+# install_conda_packages PREFIX ARGUMENT... fails if there is no program to do it.
+install_conda_packages() {
+  local prefix=$1 conda
+  [[ ! -e $prefix/.installed ]] || return 0
+  conda=$(command -v micromamba || command -v mamba || command -v conda) || return 1
+  rm -rf "$prefix"
+  "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
+    "${@:2}" || exit
+  touch "$prefix/.installed"
+}
+
 # hipRTC compiles the AMD kernels with no GPU. Debian's is too old, so it comes from conda-forge.
 install_hiprtc() {
   [[ -z ${ROCM_PATH:-} ]] || return 0
-  local prefix=$venv/rocm conda
-  if [[ ! -e $prefix/.installed ]]; then
-    if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
-      echo "The tests that need hipRTC will skip: install micromamba, or set ROCM_PATH."
-      return
-    fi
-    rm -rf "$prefix"
-    "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
-      hip-runtime-amd=6.3.3 rocm-device-libs
-    touch "$prefix/.installed"
+  if install_conda_packages "$venv/rocm" hip-runtime-amd=6.3.3 rocm-device-libs; then
+    export ROCM_PATH=$venv/rocm
+  else
+    echo "The tests that need hipRTC will skip: install micromamba, or set ROCM_PATH."
   fi
-  export ROCM_PATH=$prefix
+}
+
+# The loader and the libraries of the oldest system that manylinux_2_28 names: glibc 2.28, and the
+# C++ runtime of GCC 7.
+oldest_system=$venv/oldest-system
+install_oldest_system() {
+  install_conda_packages "$oldest_system" --no-deps \
+    sysroot_linux-64=2.28 libgcc-ng=7.5 libstdcxx-ng=7.5 && return
+  echo "glibc 2.28 comes from conda-forge: install micromamba." >&2
+  exit 3
 }

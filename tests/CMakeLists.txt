@@ -1,5 +1,5 @@
 # One GoogleTest program for each folder here that holds *_test.cpp files: build/tests/NAME_test.
-# Every program links to libisobit.so, and to the helpers in common/ and emulator/.
+# Every program links to libisobit_internal.so, and to the helpers in common/ and emulator/.
 
 find_package(GTest REQUIRED)
 find_package(Boost REQUIRED)
@@ -10,7 +10,8 @@ list(FILTER helpers EXCLUDE REGEX "_test\\.cpp$")
 add_library(isobit_testing STATIC ${helpers})
 target_include_directories(isobit_testing PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(isobit_testing PUBLIC
-  isobit isobit_fmt GTest::gmock nlohmann_json::nlohmann_json Boost::boost ${ISOBIT_BOOST_CONTEXT})
+  isobit_internal isobit_fmt GTest::gmock nlohmann_json::nlohmann_json Boost::boost
+  ${ISOBIT_BOOST_CONTEXT})
 
 # Optimising GoogleTest's macros takes far longer than running them. The helpers above, which do the
 # heavy work, stay optimised. Under sanitizers the tests are slow enough already.

@@ -90,7 +90,8 @@ Borrowed Borrower::borrow(nb::handle object) {
   if (object.is_none()) return borrowed;
   borrowed.type = Py_TYPE(object.ptr());
   borrowed.table = table_of(borrowed.type);
-  if (borrowed.table && borrowed.table->dltensor_from_py_object_no_sync(object.ptr(), &borrowed.tensor) != 0) {
+  if (borrowed.table &&
+      borrowed.table->dltensor_from_py_object_no_sync(object.ptr(), &borrowed.tensor) != 0) {
     throw nb::python_error();
   }
   // The table doesn't tell of a pending sign. The exporter does.

@@ -1,4 +1,9 @@
-# The C ABI from a C program, and the installed package from the example that uses it.
+# The library's exports, the C ABI from a C program, and the installed package from the example that
+# uses it.
+
+find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+add_test(NAME exports COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/check_exports.py"
+                              "$<TARGET_FILE:isobit>")
 
 add_executable(c_abi_test c_abi.c)
 target_link_libraries(c_abi_test PRIVATE isobit)
