@@ -105,8 +105,7 @@ Value LaneMath::narrow(Value value, DType dtype) const {
   if (is_float8(dtype)) return machine_.round_to_float8(value, dtype);
   if (dtype == DType::F16) {
     // LLVM would otherwise do the last operation in f16, on instructions that we haven't checked.
-    const Value fenced = b_.intrinsic("arithmetic.fence", {value}, value.type);
-    return b_.convert("bitcast", b_.convert("truncf", fenced, kF16), int_type(16));
+    return b_.convert("bitcast", b_.convert("truncf", machine_.fence(value), kF16), int_type(16));
   }
   return b_.resize(value, size_of(dtype) * 8);
 }

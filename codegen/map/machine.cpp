@@ -30,6 +30,10 @@ void Machine::store(const Address& address, Value value, Value condition) {
   b_.when(condition, [&] { b_.store(address.pointer, value, address.alignment); });
 }
 
+Value Machine::fence(Value floats) {
+  return b_.intrinsic("arithmetic.fence", {floats}, floats.type);
+}
+
 Value Machine::widen_bfloat(Value bits) {
   return b_.convert("bitcast", b_.arith("shli", b_.resize(bits, 32), 16), kF32);
 }

@@ -43,6 +43,8 @@ class Machine {
   // Whether separate accesses for a vector's lanes should be in flight together, or in a loop.
   virtual bool unrolls_lanes() const { return false; }
 
+  // The same floats, behind something that no optimisation looks through.
+  virtual Value fence(Value floats);
   // Between floats and the bits of bf16s.
   virtual Value widen_bfloat(Value bits);
   virtual Value round_to_bfloat(Value value);

@@ -23,13 +23,24 @@ class AmdMachine : public Machine {
   bool unrolls_lanes() const override { return true; }
   int stack_address_space() const override { return 5; }
 
+  // LLVM gives its own fence a scalar register if all lanes hold one value, and then has no way to
+  // move a float there from the vector unit, which computed it.
+  Value fence(Value floats) override {
+    Values lanes;
+    for (int lane = 0; lane < floats.type.lanes; ++lane) {
+      lanes.push_back(b_.op("llvm.inline_asm", {b_.extract(floats, lane)}, kF32,
+                            R"(asm_string = "", constraints = "=v,0")"));
+    }
+    return b_.pack(lanes);
+  }
+
   // s_barrier alone doesn't wait for the wave's own accesses to shared memory.
   void barrier() override {
     constexpr int kAcquire = 4;
     constexpr int kRelease = 5;
-    fence(kRelease);
+    order_memory(kRelease);
     b_.intrinsic("amdgcn.s.barrier", {}, std::nullopt);
-    fence(kAcquire);
+    order_memory(kAcquire);
   }
 
   // ds_bpermute names the source lane by the byte address of its word.
@@ -40,7 +51,7 @@ class AmdMachine : public Machine {
   }
 
  private:
-  void fence(int ordering) {
+  void order_memory(int ordering) {
     b_.module().add("llvm.fence", {}, {},
                     fmt::format(R"(ordering = {}, syncscope = "workgroup")", ordering));
   }

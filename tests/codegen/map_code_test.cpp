@@ -132,15 +132,45 @@ TEST(MapCode, EveryLaunchOfTheSelftestAssemblesWithNoSpills) {
   });
 }
 
-TEST(MapCode, RandomKernelsCompileForRealGpus) {
+TEST(MapCode, RandomKernelsAssembleForNvidia) {
   if (codegen::program_candidates("ptxas").empty()) GTEST_SKIP() << "no ptxas";
   parallel_for(integer_variable("ISOBIT_RANDOM_KERNELS").value_or(8), [](int64_t seed) {
     const RandomKernel kernel = (seed % 4 == 3 ? random_staged_kernel : random_kernel)(seed);
     SCOPED_TRACE(fmt::format("seed {}", seed));
     const Call call{kernel.text, kernel.bindings};
     EXPECT_THAT(run_ptxas(Case(call, "sm_90a").code(), "sm_90a"), HasSubstr("Used"));
-    EXPECT_THAT(Case(call, "gfx942").code(), ::testing::StartsWith("\177ELF"));
   });
+}
+
+void expect_every_launch_links(const Call& call, std::string_view target) {
+  for (const codegen::Step& step : Case(call, target).lower().steps) {
+    try {
+      EXPECT_THAT(step.unit.compile().bytes, ::testing::StartsWith("\177ELF"));
+    } catch (const Error& error) {
+      ADD_FAILURE() << error.what() << " for " << target << " in\n" << call.kernel;
+    }
+  }
+}
+
+constexpr std::array kAmdTargets{"gfx90a", "gfx942", "gfx950"};
+
+TEST(MapCode, RandomKernelsLinkForAmd) {
+  parallel_for(integer_variable("ISOBIT_RANDOM_KERNELS").value_or(24), [](int64_t seed) {
+    const RandomKernel kernel = (seed % 4 == 3 ? random_staged_kernel : random_kernel)(seed);
+    SCOPED_TRACE(fmt::format("seed {}", seed));
+    expect_every_launch_links({kernel.text, kernel.bindings}, kAmdTargets[seed % 3]);
+  });
+}
+
+// A value that all the lanes of a wave share may be kept in a scalar register.
+TEST(MapCode, AValueThatAWaveSharesIsNarrowedOnAmd) {
+  for (const char* type : {"f16", "bf16", "e4m3fnuz"}) {
+    const std::string kernel = fmt::format(
+        "kernel k(x: f16[dyn T, 64], s: f32[]) -> (y: f16[T, 64], z: {0}[]) {{"
+        "  y[t, i] = f16(x[t, i] * {0}(s * 2.0))  z = {0}(f32(T) / s) }}",
+        type);
+    for (const char* target : kAmdTargets) expect_every_launch_links({kernel, "T=4"}, target);
+  }
 }
 
 TEST(MapCode, ShippedKernelsLinkForAmdWithNoScratch) {
