@@ -75,6 +75,12 @@ NodeId Program::boolean(bool value) { return add({Op::Const, {Type::Bool}, value
 
 NodeId Program::variable(VarId id) { return add({Op::Var, {Type::Int}, id}); }
 
+void Program::clear_nodes() {
+  nodes_.clear();
+  free_.clear();
+  by_hash_.clear();
+}
+
 VarId Program::add_variable(Variable variable) {
   variables.push_back(std::move(variable));
   return static_cast<VarId>(variables.size()) - 1;

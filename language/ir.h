@@ -107,6 +107,27 @@ struct Let {
   std::vector<VarId> parameters;
   NodeId body = 0;  // Uses earlier lets only.
   Span span;
+  // It is a link in a chain of lets whose calls multiply, as the stages of a butterfly do, so its
+  // values must be kept to be used again. All its parameters have extents.
+  bool multiplies = false;
+};
+
+// The values of `candidate` at which `condition` holds, in order of `score`, an Int or a Float.
+// A higher score beats a lower one, any score beats NaN, and ties go to the lower candidate.
+struct Contest {
+  VarId candidate = 0;
+  NodeId condition = 0;
+  NodeId score = 0;
+  Span span;
+};
+
+// A `top`. Its node says in reductions which candidate is at `place` in the contest. This record
+// adds no meaning, and lets the planner and the reference find the same candidate faster.
+struct Selection {
+  NodeId node = 0;
+  Contest contest;
+  NodeId place = 0;
+  int passes = 0;  // That the node makes over the candidates, or 0 if it compares all pairs.
 };
 
 // For each value of `variables` at which `condition` holds: tensor[indices] = value.
@@ -139,6 +160,7 @@ class Program {
   std::vector<Tensor> tensors;         // The Signature's parameters, then any temporaries.
   std::vector<Variable> variables;
   std::vector<Let> lets;
+  std::vector<Selection> selections;
   std::vector<Store> stores;
   std::vector<Requirement> requirements;
 
@@ -151,6 +173,8 @@ class Program {
   NodeId integer(int64_t value);
   NodeId boolean(bool value);
   NodeId variable(VarId id);
+  // For a pass that then adds them all anew, and corrects every NodeId above.
+  void clear_nodes();
   VarId add_variable(Variable variable);
   // Any operation whose type follows from its operands: from Widen to Select, except Narrow.
   NodeId apply(Op op, std::vector<NodeId> operands, Span span = {});

@@ -17,7 +17,7 @@ class ExtentFinder {
   ExtentFinder(Program& program, TraitTable& traits, Prover& prover)
       : program_(program), traits_(traits), prover_(prover) {}
 
-  std::optional<NodeId> extent_of(IndexUse use) {
+  std::optional<NodeId> extent_of(IndexUse use, bool tries_harder) {
     const Node index = program_[use.index];
     const bool bare = index.op == Op::Var;
     if (!bare && !prover_.implies(use.facts, apply(Op::LessEqual, number(0), use.index))) return {};
@@ -25,6 +25,11 @@ class ExtentFinder {
     std::vector<NodeId> candidates = limits_in(use.facts, use.index);
     if (const auto range = bare ? std::nullopt : interval(use.index)) {
       candidates.push_back(apply(Op::Add, range->high, number(1)));
+    }
+    if (tries_harder && !bare) {
+      for (const VarId variable : program_.free_variables(use.index)) {
+        candidates.push_back(*program_.variables[variable].extent);
+      }
     }
     for (const NodeId candidate : candidates) {
       const bool holds = traits_[candidate].is_extent() &&
@@ -116,11 +121,11 @@ class ExtentFinder {
 }  // namespace
 
 std::optional<NodeId> common_extent(Program& program, TraitTable& traits, Prover& prover,
-                                    std::span<const IndexUse> uses) {
+                                    std::span<const IndexUse> uses, bool tries_harder) {
   ExtentFinder finder(program, traits, prover);
   std::optional<NodeId> common;
   for (const IndexUse& use : uses) {
-    const auto extent = prover.exhausted() ? std::nullopt : finder.extent_of(use);
+    const auto extent = prover.exhausted() ? std::nullopt : finder.extent_of(use, tries_harder);
     if (!extent) return std::nullopt;
     common = common ? finder.larger(*common, *extent) : extent;
     if (!traits[*common].is_extent()) return std::nullopt;

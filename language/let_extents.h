@@ -17,8 +17,9 @@ struct IndexUse {
   NodeId facts = 0;
 };
 
-// A tight extent that every index is proved to lie within, if one is found.
+// A tight extent that every index is proved to lie within, if one is found. With
+// `tries_harder` it also tries the ranges of an index's own variables, which hold i ^ 8.
 std::optional<NodeId> common_extent(Program& program, TraitTable& traits, Prover& prover,
-                                    std::span<const IndexUse> uses);
+                                    std::span<const IndexUse> uses, bool tries_harder);
 
 }  // namespace isobit::language

@@ -1,7 +1,6 @@
 #include "language/top.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "language/limits.h"
 #include "support/error.h"
@@ -12,19 +11,6 @@ namespace {
 // Each round is a reduction of its own in the generated code.
 constexpr int64_t kMaxRounds = 32;
 constexpr int64_t kLowWord = 0xffffffff;
-
-// An Int that orders scores as `<` does, with NaN below all. A Float's fits 32 bits.
-NodeId sort_key(Program& program, NodeId score) {
-  if (program[score].type.kind == Type::Int) return score;
-  constexpr int64_t kSign = int64_t{1} << 31;
-  const NodeId sign = program.integer(kSign);
-  const NodeId bits = program.apply(Op::Bits, {score});
-  const NodeId positive = program.apply(Op::Less, {bits, sign});
-  const NodeId key =
-      program.apply(Op::Select, {positive, bits, program.apply(Op::Sub, {sign, bits})});
-  const NodeId is_number = program.apply(Op::Equal, {score, score});
-  return program.apply(Op::Select, {is_number, key, program.integer(-kSign)});
-}
 
 // The same contest over a new variable, with `values` in place of other variables.
 Contest restate(Program& program, const Contest& contest,
@@ -54,50 +40,81 @@ NodeId by_counting(Program& program, const Contest& own, NodeId place) {
   return program.apply(Op::Max, {found, program.integer(-1)}, own.span);
 }
 
-// The key goes in an Int's high word and the candidate, reversed, in its low word. No two are then
-// equal, so each round takes the greatest that is below the last round's.
+// Each round takes the greatest entry that is below the last round's.
 NodeId by_rounds(Program& program, const Contest& contest, NodeId place, int64_t rounds) {
-  const NodeId low_word = program.integer(kLowWord);
-  const NodeId none = program.integer(std::numeric_limits<int64_t>::min());
-  NodeId chosen = none;
+  NodeId chosen = program.integer(kNoEntry);
   std::optional<NodeId> last;
   for (int64_t i = 0; i < rounds; ++i) {
     if (program.node_count() > kMaxOperations) {
       refuse_past_limit(program, contest.span, kMaxOperations, "operations");
     }
     const Contest round = restate(program, contest);
-    const NodeId high =
-        program.apply(Op::Shl, {sort_key(program, round.score), program.integer(32)});
-    const NodeId low = program.apply(Op::Sub, {low_word, program.variable(round.candidate)});
-    const NodeId entry = program.apply(Op::Or, {high, low});
+    const NodeId entry = entry_of(program, sort_key(program, round.score), round.candidate);
     const NodeId remains = last ? program.apply(Op::Less, {entry, *last}) : program.boolean(true);
     last = reduce(program, Op::MaxOf, round, remains, entry);
     chosen = program.apply(Op::Select,
                            {program.apply(Op::Equal, {place, program.integer(i)}), *last, chosen});
   }
-  const NodeId candidate =
-      program.apply(Op::Sub, {low_word, program.apply(Op::And, {chosen, low_word})});
-  return program.apply(Op::Select,
-                       {program.apply(Op::Equal, {chosen, none}), program.integer(-1), candidate},
-                       contest.span);
+  return candidate_of(program, chosen, contest.span);
+}
+
+// Folding may have left the node with less, as when no candidate meets the condition.
+bool uses_all_its_variables(const Program& program, const Selection& selection) {
+  const std::vector<VarId>& used = program.free_variables(selection.node);
+  return program[selection.node].op != Op::Const &&
+         std::ranges::includes(used, row_variables(program, selection.contest)) &&
+         std::ranges::includes(used, program.free_variables(selection.place));
 }
 
 }  // namespace
 
+NodeId sort_key(Program& program, NodeId score) {
+  if (program[score].type.kind == Type::Int) return score;
+  constexpr int64_t kSign = int64_t{1} << 31;
+  const NodeId sign = program.integer(kSign);
+  const NodeId bits = program.apply(Op::Bits, {score});
+  const NodeId positive = program.apply(Op::Less, {bits, sign});
+  const NodeId key =
+      program.apply(Op::Select, {positive, bits, program.apply(Op::Sub, {sign, bits})});
+  const NodeId is_number = program.apply(Op::Equal, {score, score});
+  return program.apply(Op::Select, {is_number, key, program.integer(-kSign)});
+}
+
+NodeId entry_of(Program& program, NodeId key, VarId candidate) {
+  const NodeId high = program.apply(Op::Shl, {key, program.integer(32)});
+  const NodeId low =
+      program.apply(Op::Sub, {program.integer(kLowWord), program.variable(candidate)});
+  return program.apply(Op::Or, {high, low});
+}
+
+NodeId candidate_of(Program& program, NodeId entry, Span span) {
+  const NodeId low_word = program.integer(kLowWord);
+  const NodeId candidate =
+      program.apply(Op::Sub, {low_word, program.apply(Op::And, {entry, low_word})});
+  const NodeId is_absent = program.apply(Op::Equal, {entry, program.integer(kNoEntry)});
+  return program.apply(Op::Select, {is_absent, program.integer(-1), candidate}, span);
+}
+
+std::vector<VarId> row_variables(const Program& program, const Contest& contest) {
+  std::vector<VarId> variables;
+  std::ranges::set_union(program.free_variables(contest.condition),
+                         program.free_variables(contest.score), std::back_inserter(variables));
+  std::erase(variables, contest.candidate);
+  return variables;
+}
+
 NodeId Selections::select(const Contest& contest, NodeId place, bool place_is_loaded) {
   // A let's indices are never loaded.
-  if (place_is_loaded) return by_counting(program_, contest, place);
-
-  std::vector<VarId> outer;
-  std::ranges::set_union(program_.free_variables(contest.condition),
-                         program_.free_variables(contest.score), std::back_inserter(outer));
-  std::erase(outer, contest.candidate);
+  if (place_is_loaded) {
+    selections_.push_back({by_counting(program_, contest, place), contest, place});
+    return selections_.back().node;
+  }
 
   const size_t id = program_.lets.size();
   Let let{.name = fmt::format("top{}", id), .span = contest.span};
   Node use{Op::Let, {Type::Int}, static_cast<int64_t>(id), {}, 0, contest.span};
   std::unordered_map<VarId, NodeId> parameters;
-  for (const VarId variable : outer) {
+  for (const VarId variable : row_variables(program_, contest)) {
     let.parameters.push_back(program_.add_variable({program_.variables[variable].name}));
     parameters[variable] = program_.variable(let.parameters.back());
     use.operands.push_back(program_.variable(variable));
@@ -105,9 +122,11 @@ NodeId Selections::select(const Contest& contest, NodeId place, bool place_is_lo
   let.parameters.push_back(program_.add_variable({"place"}));
   use.operands.push_back(place);
 
-  selections_.push_back({id, restate(program_, contest, std::move(parameters))});
-  let.body =
-      by_counting(program_, selections_.back().contest, program_.variable(let.parameters.back()));
+  const Contest own = restate(program_, contest, std::move(parameters));
+  const NodeId own_place = program_.variable(let.parameters.back());
+  let.body = by_counting(program_, own, own_place);
+  lets_[selections_.size()] = id;
+  selections_.push_back({let.body, own, own_place});
   program_.lets.push_back(std::move(let));
   return program_.add(std::move(use));
 }
@@ -117,14 +136,17 @@ void Selections::shorten() {
     const auto extent = program_.variables[variable].extent;
     return extent && program_.constant(*extent).value_or(limit + 1) <= limit;
   };
-  for (const auto& [id, contest] : selections_) {
-    Let& let = program_.lets[id];
-    const VarId place = let.parameters.back();
-    const bool packs =
-        program_[contest.score].type.kind == Type::Float && is_at_most(contest.candidate, kLowWord);
-    if (!packs || !is_at_most(place, kMaxRounds)) continue;
-    const int64_t rounds = *program_.constant(*program_.variables[place].extent);
-    let.body = by_rounds(program_, contest, program_.variable(place), rounds);
+  for (size_t i = 0; i < selections_.size(); ++i) {
+    Selection& selection = selections_[i];
+    const Contest& contest = selection.contest;
+    const auto place = static_cast<VarId>(program_[selection.place].value);
+    if (lets_.contains(i) && program_[contest.score].type.kind == Type::Float &&
+        is_at_most(contest.candidate, kMostEntries) && is_at_most(place, kMaxRounds)) {
+      selection.passes = static_cast<int>(*program_.constant(*program_.variables[place].extent));
+      selection.node = by_rounds(program_, contest, selection.place, selection.passes);
+      program_.lets[lets_[i]].body = selection.node;
+    }
+    if (uses_all_its_variables(program_, selection)) program_.selections.push_back(selection);
   }
 }
 

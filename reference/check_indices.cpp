@@ -42,6 +42,7 @@ class IndexChecker {
     if (!deciders && !deciders_[store.condition]) return;
     include(deciders, program_.free_variables(store.condition));
     for_each_point(store.variables, *deciders, [&] {
+      evaluator_.forget_if_full();
       visit(store.condition);
       if (value_of(store.condition) == 0) return;
       visit_access(store.tensor, store.indices, store.checked);
@@ -101,6 +102,7 @@ class IndexChecker {
     if (!deciders_[id]) return;
     const int64_t version = evaluator_.version_of(id);
     if (std::exchange(visited_[id], version) == version) return;
+    if (const auto* selection = evaluator_.selection_at(id)) return visit_top(*selection);
     const Node& node = program_[id];
     const auto variable = static_cast<VarId>(node.value);
     if (is_reduction(node.op)) {
@@ -112,8 +114,29 @@ class IndexChecker {
     }
     if (node.op == Op::Let && deciders_[program_.lets[node.value].body]) {
       Evaluator::Scope scope(evaluator_);
-      visit(enter_let(scope, node));
+      const NodeId body = enter_let(scope, node);
+      if (is_new_point(node)) visit(body);
     }
+  }
+
+  // Where the calls of lets multiply, most are at indices that have been checked.
+  bool is_new_point(const Node& call) {
+    const language::Let& let = program_.lets[call.value];
+    if (!let.multiplies) return true;
+    std::vector<Word> point{call.value};
+    for (const VarId parameter : let.parameters) {
+      if (deciders_[let.body]->contains(parameter)) point.push_back(evaluator_.value_of(parameter));
+    }
+    return entered_.insert(std::move(point)).second;
+  }
+
+  void visit_top(const language::Selection& selection) {
+    const language::Contest& contest = selection.contest;
+    visit(selection.place);
+    for_each_point({&contest.candidate, 1}, {contest.candidate}, [&] {
+      visit(contest.condition);
+      if (value_of(contest.condition) != 0) visit(contest.score);
+    });
   }
 
   void visit_operands(const Node& node) {
@@ -178,6 +201,7 @@ class IndexChecker {
   std::vector<Deciders> deciders_;
   std::vector<int64_t> visited_;  // The version at which each node was last checked.
   std::set<NodeId> searched_;
+  std::set<std::vector<Word>> entered_;  // A let, and the indices that matter to it.
 };
 
 }  // namespace

@@ -6,16 +6,10 @@
 #include "reference/operations.h"
 
 namespace isobit::reference {
-namespace {
 
 using language::Node;
 using language::NodeId;
 using language::Op;
-
-constexpr size_t kMostRememberedWords = size_t{1} << 22;
-constexpr int64_t kShortReduction = 32;
-
-}  // namespace
 
 int64_t Call::extent_of(language::VarId variable) const {
   return std::max<int64_t>(program.evaluate(*program.variables[variable].extent, dyn), 0);
@@ -41,6 +35,12 @@ Evaluator::Evaluator(const Call& call)
       return is_reduction(node.op) || (node.op == Op::Let && let_reduces_[node.value]);
     }));
   }
+  for (const language::Selection& each : program_.selections) selections_[each.node] = &each;
+}
+
+const language::Selection* Evaluator::selection_at(NodeId id) const {
+  const auto found = selections_.find(id);
+  return found == selections_.end() ? nullptr : found->second;
 }
 
 // Scopes nest, so the newest of some bindings tells what the others are.
@@ -66,6 +66,7 @@ std::vector<Lanes> Evaluator::evaluate(std::span<const NodeId> ids) {
 }
 
 Lanes Evaluator::compute(NodeId id) {
+  if (const language::Selection* selection = selection_at(id)) return find_top(*selection);
   const Node& node = program_[id];
   switch (node.op) {
     case Op::Const:
@@ -83,13 +84,9 @@ Lanes Evaluator::compute(NodeId id) {
     case Op::Select:
       return select(node);
     case Op::Fold:
-      return fold(id);
     case Op::Sum:
-    case Op::MaxOf: {
-      const int64_t extent = call_.extent_of(static_cast<language::VarId>(node.value));
-      const bool is_short = extent <= std::min<int64_t>(lanes_of(id), kShortReduction);
-      return is_short ? reduce_term_by_term(id) : reduce_lane_by_lane(id);
-    }
+    case Op::MaxOf:
+      return recall_reduction(id);
     case Op::Dot:
       return dot(node);
     default:
@@ -102,27 +99,6 @@ Lanes Evaluator::select(const Node& node) {
   if (condition.all()) return evaluate(node.operands[1]);
   if (condition.none()) return evaluate(node.operands[2]);
   return apply(program_, node, evaluate(node.operands));
-}
-
-Lanes Evaluator::call_let(const Node& node) {
-  const language::Let& let = program_.lets[node.value];
-  const std::vector<Lanes> arguments = evaluate(node.operands);
-  if (!let_reduces_[node.value]) return run_let(let, arguments);
-
-  std::vector<Word> key{node.value};
-  for (const Lanes& argument : arguments) {
-    key.push_back(argument.size());
-    key.insert(key.end(), argument.begin(), argument.end());
-  }
-  if (const auto known = let_values_.find(key); known != let_values_.end()) return known->second;
-  Lanes value = run_let(let, arguments);
-  if (remembered_words_ > kMostRememberedWords) {
-    let_values_.clear();
-    remembered_words_ = 0;
-  }
-  remembered_words_ += key.size() + value.size();
-  let_values_.emplace(std::move(key), value);
-  return value;
 }
 
 Lanes Evaluator::run_let(const language::Let& let, std::span<const Lanes> arguments) {

@@ -8,12 +8,14 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "isobit/tensor.h"
 #include "language/ir.h"
 #include "reference/lanes.h"
+#include "support/function_ref.h"
 #include "support/target.h"
 
 namespace isobit::reference {
@@ -55,8 +57,17 @@ class Evaluator {
   Lanes evaluate(language::NodeId id);
   std::vector<Lanes> evaluate(std::span<const language::NodeId> ids);
 
+  // In the first lane.
+  Word value_of(language::VarId variable) const { return variables_[variable].lanes[0]; }
+
   // Changes whenever one of the node's free variables does.
   int64_t version_of(language::NodeId id) const;
+
+  // The `top` that the node stands for, or null.
+  const language::Selection* selection_at(language::NodeId id) const;
+
+  // Call it between the rows of a store. It frees what was remembered, if that has grown large.
+  void forget_if_full();
 
  private:
   // For each lane, or once for all, the address of a Dot operand's adjacent elements.
@@ -65,12 +76,35 @@ class Evaluator {
     std::vector<std::byte> storage;
   };
 
+  // Values, each under the node or the let that has it and all else that decides it.
+  struct Memo {
+    std::map<std::vector<Word>, Lanes> values;
+    size_t words = 0;
+
+    Lanes find(std::vector<Word> key, FunctionRef<Lanes()> compute);
+  };
+
+  // What decides a reduction's value: loaded indices, and the variables that it uses otherwise.
+  struct Inputs {
+    std::vector<language::NodeId> nodes;
+    bool is_long = false;  // Enough to be worth remembering.
+  };
+
   Lanes compute(language::NodeId id);
   Lanes select(const language::Node& node);
-  Lanes call_let(const language::Node& node);
   Lanes run_let(const language::Let& let, std::span<const Lanes> arguments);
 
+  // In remembering.cpp.
+  Lanes remember(std::vector<Word> key, FunctionRef<Lanes()> compute);
+  Lanes call_let(const language::Node& node);
+  Lanes look_up_let(int64_t id, std::span<const Lanes> arguments);
+  const Inputs& inputs_of(language::NodeId reduction);
+  Lanes recall_reduction(language::NodeId id);
+  Lanes find_top(const language::Selection& selection);
+
   // In reductions.cpp.
+  Lanes run_reduction(language::NodeId id);
+  Lanes ranking(const language::Contest& contest);
   int lanes_of(language::NodeId id) const;
   bool repeats_previous_lane(language::NodeId id, int lane) const;
   void bind_lane(Scope& scope, language::NodeId id, int lane);
@@ -92,8 +126,14 @@ class Evaluator {
   int64_t clock_ = 0;
 
   std::vector<bool> let_reduces_;  // Such lets are worth remembering.
-  std::map<std::vector<Word>, Lanes> let_values_;
-  size_t remembered_words_ = 0;
+  std::unordered_map<language::NodeId, const language::Selection*> selections_;
+  std::unordered_map<language::NodeId, Inputs> inputs_;
+
+  Memo remembered_;
+  // Rows of the lets whose calls multiply. These are never dropped in the middle of a store's row.
+  Memo let_rows_;
+  size_t words_before_row_ = 0;
+  size_t most_words_in_row_ = 0;
 };
 
 }  // namespace isobit::reference

@@ -1,6 +1,7 @@
 // The evaluator's reductions. These only gather terms: operations.h and dot.h combine them.
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "reference/dot.h"
 #include "reference/evaluator.h"
@@ -18,6 +19,7 @@ using language::Op;
 using language::VarId;
 
 constexpr int64_t kProductsPerTask = int64_t{1} << 20;
+constexpr int64_t kShortReduction = 32;
 
 VarId variable_of(const Node& reduction) { return static_cast<VarId>(reduction.value); }
 
@@ -74,6 +76,42 @@ void Evaluator::bind_lane(Scope& scope, NodeId id, int lane) {
     const Lanes& lanes = variables_[variable].lanes;
     if (lanes.size() > 1) scope.bind(variable, Lanes(lanes[lane]));
   }
+}
+
+Lanes Evaluator::run_reduction(NodeId id) {
+  if (program_[id].op == Op::Fold) return fold(id);
+  const int64_t extent = call_.extent_of(variable_of(program_[id]));
+  const bool is_short = extent <= std::min<int64_t>(lanes_of(id), kShortReduction);
+  return is_short ? reduce_term_by_term(id) : reduce_lane_by_lane(id);
+}
+
+// The candidates of one contest, best first, and then -1.
+Lanes Evaluator::ranking(const language::Contest& contest) {
+  struct Entrant {
+    Word candidate;
+    Word score;
+  };
+  std::vector<Entrant> entrants;
+  const int64_t extent = call_.extent_of(contest.candidate);
+  for (int64_t first = 0; first < extent; first += kMaxLanes) {
+    const Lanes candidates = Lanes::counting(first, extent);
+    Scope scope(*this);
+    scope.bind(contest.candidate, candidates);
+    const Lanes included = evaluate(contest.condition);
+    const Lanes scores = evaluate(contest.score);
+    for (int i = 0; i < candidates.size(); ++i) {
+      if (included[i] != 0) entrants.push_back({candidates[i], scores[i]});
+    }
+  }
+  const bool are_floats = program_[contest.score].type.kind == language::Type::Float;
+  const auto beats = [&](Word a, Word b) {
+    if (!are_floats) return a > b;
+    return as_float(a) > as_float(b) || (std::isnan(as_float(b)) && !std::isnan(as_float(a)));
+  };
+  std::ranges::stable_sort(entrants, beats, &Entrant::score);
+  Lanes order = Lanes::unset(static_cast<int>(entrants.size()) + 1);
+  *std::ranges::transform(entrants, order.begin(), &Entrant::candidate).out = -1;
+  return order;
 }
 
 Lanes Evaluator::terms_at(const Node& reduction, Lanes positions) {

@@ -58,6 +58,7 @@ void run_rows(const Call& call, const Store& target, const Points& points, int64
   const TensorView& tensor = call.tensors[target.tensor];
   Evaluator evaluator(call);
   for (int64_t row = first; row < last; ++row) {
+    evaluator.forget_if_full();
     Evaluator::Scope scope(evaluator);
     points.bind_row(scope, row);
     const Lanes conditions = evaluator.evaluate(target.condition);

@@ -228,7 +228,7 @@ TEST(Limits, AreRefusedByName) {
       {with_body("let a0[i] = x[i]\n" + numbered("let a{0}[i] = a{1}[i] + 1", 2000) + "y[i] = 0"),
        "1024 operations in one chain", "split"},
       {with_body("let a0[i] = x[i % N]\n" +
-                 numbered("let a{0}[i] = a{1}[2 * i] + a{1}[2 * i + 1]", 20) + "y[i] = a20[i]"),
+                 numbered("let a{0}[i] = a{1}[2 * i] + a{1}[2 * i - 1]", 20) + "y[i] = a20[i]"),
        "inlined", "split"},
       {"fn twice(a) = a + a\n" +
            with_value("sum(k < " + repeat("twice(", 60) + "N" + repeat(")", 60) + ": 1.0)"),
