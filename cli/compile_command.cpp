@@ -66,7 +66,9 @@ const Registration kCompile(
       {"--set", "NAME=VALUE", "A size or a dtype; dyn sizes default to 128", Option::Any},
       {"--target", "NAME",
        "sm_90a, gfx942, host, ..., or a SKU such as sm_90a-132 (the best device's)"},
-      {"--emit", "STAGE", "ir (the default), mlir, source, llvm, ptx, cubin or hsaco"},
+      {"--emit", "STAGE",
+       "ir (the default), mlir, source, llvm, ptx, cubin or hsaco; or report, for the launches, "
+       "the workspace and the missed fusions"},
       {"--out", "PATH", "Write to a file"},
       schedule_option()},
      run});

@@ -84,4 +84,14 @@ Executable lower(const Problem& problem, const Schedule& schedule) {
   return executable;
 }
 
+Notes explain(const Problem& problem, const Schedule& schedule) {
+  Notes notes = problem.plan.notes;
+  for (int stage = 0; stage < std::ssize(schedule); ++stage) {
+    const Route& route = *find_route(schedule[stage].route);
+    route.explain(problem, stage, schedule[stage], notes);
+    stage += route.fused_stages(schedule[stage]);
+  }
+  return notes;
+}
+
 }  // namespace isobit::codegen

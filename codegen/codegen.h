@@ -50,4 +50,7 @@ bool is_legal(const Problem& problem, const Schedule& schedule);
 
 Executable lower(const Problem& problem, const Schedule& schedule);
 
+// The planner's notes, then those of each route that runs. The schedule must be legal.
+Notes explain(const Problem& problem, const Schedule& schedule);
+
 }  // namespace isobit::codegen

@@ -4,6 +4,7 @@
 
 #include "codegen/plan/graph.h"
 #include "codegen/plan/passes.h"
+#include "language/bounds.h"
 #include "support/error.h"
 
 namespace isobit::codegen {
@@ -80,8 +81,14 @@ std::vector<Store> in_order(const std::vector<Stage>& stages) {
 }  // namespace
 
 Plan make_plan(Program program, MatrixUnit unit) {
+  Notes notes;
+  plan::hold_tournaments(program, notes);
+  plan::spell_indices_alike(program);
+  language::refit_let_extents(program);
   // The cuts are those of a matrix unit on every target: what suits one suits a Sum too.
-  plan::resolve_lets(program);
+  plan::resolve_lets(program, notes);
+  // Inlining has put indices inside one another.
+  plan::spell_indices_alike(program);
   plan::unmask_block_dots(program);
   plan::split_stores(program);
   program.stores = in_order(form_stages(program));
@@ -90,7 +97,7 @@ Plan make_plan(Program program, MatrixUnit unit) {
   plan::check_moved_loads(program);
   std::vector<Stage> stages = form_stages(program);
   program.stores = in_order(stages);
-  return {std::move(program), std::move(stages)};
+  return {std::move(program), std::move(stages), std::move(notes)};
 }
 
 }  // namespace isobit::codegen

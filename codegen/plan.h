@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "codegen/notes.h"
 #include "language/ir.h"
 #include "support/target.h"
 
@@ -39,6 +40,7 @@ struct Plan {
   // axis that isn't plainly in range, whether or not its index is loaded data.
   language::Program program;
   std::vector<Stage> stages;
+  Notes notes;
 };
 
 // Under the portable unit, and for f32 operands, each Dot becomes a Sum of products.

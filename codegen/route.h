@@ -33,6 +33,10 @@ class Route {
 
   // How many of the following stages those steps do too.
   virtual int fused_stages(const StageSchedule& /*schedule*/) const { return 0; }
+
+  // Adds a note for each fusion that those steps miss. Only a report asks for them.
+  virtual void explain(const Problem& /*problem*/, int /*stage*/, const StageSchedule& /*schedule*/,
+                       Notes& /*notes*/) const {}
 };
 
 const Route& map_route();    // Map stages on every target, through MLIR.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "codegen/plan/graph.h"
+#include "codegen/plan/index_form.h"
 
 namespace isobit::codegen::map {
 namespace {
@@ -22,8 +23,8 @@ std::vector<NodeId> reductions_of(const Program& program, const Store& store) {
 
 // `quotient` is the column divided by the length of a block.
 Store split_column(Program& program, const Store& store, NodeId quotient) {
-  const NodeId column = program[quotient].operands[0];
-  const NodeId length = program[quotient].operands[1];
+  const NodeId column = store.indices.back();
+  const NodeId length = program.integer(plan::as_quotient(program, quotient)->divisor);
   const NodeId columns = *program.variables[store.variables.back()].extent;
   const NodeId spare = program.apply(Op::Sub, {length, program.integer(1)});
   const NodeId blocks = program.apply(Op::Div, {program.apply(Op::Add, {columns, spare}), length});

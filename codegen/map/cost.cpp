@@ -246,7 +246,9 @@ double estimate_fused_time(std::span<const Part> parts, const Fusion& fusion,
     // Whole waves skip a turn in which they have no item, but then wait for the others.
     const double turns = model.count(part.tiling.blocks);
     const double busy = std::max<double>(items * part.tiling.group, target.wave);
-    const double issued = std::min(busy / setting.knobs.group, turns);
+    // None skips where a reduction spans several waves, for all must reach its barriers.
+    const bool may_skip = part.tiling.group <= target.wave;
+    const double issued = may_skip ? std::min(busy / setting.knobs.group, turns) : turns;
     whole.instructions += issued * item.instructions;
     whole.bytes += items / part.tiling.batch * item.bytes;
     whole.in_flight = std::max(whole.in_flight, item.in_flight);

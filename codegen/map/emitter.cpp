@@ -1,26 +1,16 @@
 #include "codegen/map/emitter.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "codegen/map/evaluator.h"
+#include "codegen/plan/index_form.h"
 #include "support/arithmetic.h"
 
 namespace isobit::codegen::map {
 namespace {
 
 using language::Op;
-
-// Whether it is so at every dyn size.
-bool is_multiple(const language::Program& program, language::NodeId extent, int divisor) {
-  const language::Node& node = program[extent];
-  if (node.op != Op::Mul) return program.constant(extent).value_or(1) % divisor == 0;
-  const auto [factor, other] = program.constant(node.operands[0])
-                                   ? std::pair(node.operands[0], node.operands[1])
-                                   : std::pair(node.operands[1], node.operands[0]);
-  const auto common = std::gcd(program.constant(factor).value_or(1), divisor);
-  return is_multiple(program, other, divisor / static_cast<int>(common));
-}
+using plan::is_multiple;
 
 // Takes positions off a flat number, the fastest first.
 class Digits {

@@ -67,14 +67,20 @@ std::set<TensorId> tensors_read(const Program& program, std::span<const Stage> s
 
 }  // namespace
 
-std::optional<Fusion> find_fusion(const Plan& plan, int stage, int more) {
+std::optional<Fusion> find_fusion(const Plan& plan, int stage, int more,
+                                  std::string_view* obstacle) {
+  const auto refuse = [&](std::string_view reason) {
+    if (obstacle != nullptr) *obstacle = reason;
+    return std::nullopt;
+  };
   const Program& program = plan.program;
   const std::span rest = std::span(plan.stages).subspan(stage);
-  if (more >= std::ssize(rest)) return std::nullopt;
+  if (more >= std::ssize(rest)) return refuse("no stage follows");
   Fusion fusion;
   for (const Stage& each : rest.first(more + 1)) {
     const auto scatters = [&](const Store& store) { return is_scatter(program, store); };
-    if (each.kind != Stage::Map || std::ranges::any_of(each.stores, scatters)) return std::nullopt;
+    if (each.kind != Stage::Map) return refuse("a dot on a matrix unit starts a launch of its own");
+    if (std::ranges::any_of(each.stores, scatters)) return refuse("one of the stores is a scatter");
     if (!fusion.stores.empty()) fusion.after_barrier.insert(each.stores.front().tensor);
     std::ranges::copy(each.stores, std::back_inserter(fusion.stores));
   }
@@ -83,13 +89,17 @@ std::optional<Fusion> find_fusion(const Plan& plan, int stage, int more) {
   const std::set<TensorId> needed_later = tensors_read(program, rest.subspan(more + 1));
   for (const Store& store : fusion.stores) {
     const std::optional<int64_t> bytes = bytes_in_slice(program, store, fusion.depth());
-    if (!bytes) return std::nullopt;
+    if (!bytes) {
+      return refuse("the stores don't share their dyn indices, or read across them");
+    }
     const bool is_temporary = program.tensors[store.tensor].role == Role::Temporary;
     if (!is_temporary || needed_later.contains(store.tensor)) continue;
     const int padded = static_cast<int>(round_up(*bytes, kLocalAlignment));
     fusion.locals[store.tensor] = {fusion.slice_bytes, padded};
     fusion.slice_bytes += padded;
-    if (fusion.slice_bytes > kMostLocalBytes) return std::nullopt;
+    if (fusion.slice_bytes > kMostLocalBytes) {
+      return refuse("what passes between the stores would take over 32 KiB of one block's memory");
+    }
   }
   return fusion;
 }

@@ -8,6 +8,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <string_view>
 
 #include "codegen/plan.h"
 
@@ -34,7 +35,9 @@ struct Fusion {
   int depth() const { return static_cast<int>(leading.size()); }
 };
 
-// Of a stage and the `more` that follow it, with the smallest slices that they allow.
-std::optional<Fusion> find_fusion(const Plan& plan, int stage, int more);
+// Of a stage and the `more` that follow it, with the smallest slices that they allow. If
+// there is none, `obstacle` is told why.
+std::optional<Fusion> find_fusion(const Plan& plan, int stage, int more,
+                                  std::string_view* obstacle = nullptr);
 
 }  // namespace isobit::codegen::map

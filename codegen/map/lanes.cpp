@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <numeric>
 
 #include "support/error.h"
@@ -160,7 +161,7 @@ Lanes LaneMath::compare_ramps(Op op, const Lanes& a, const Lanes& b) const {
 
 // The operations on scalar Ints whose result needs no vector, or whose low bits are known.
 std::optional<Lanes> LaneMath::apply_to_ramps(Op op, const Lanes& a, const Lanes& b) const {
-  const auto first = [&] { return apply_to_integers(op, {a.value, b.value}); };
+  const auto first = [&] { return apply_to_integers(op, {a.value, b.value}, b.constant); };
   const int64_t common = std::min(a.modulus, b.modulus);
   if (!is_small(a.step) || !is_small(b.step)) return std::nullopt;
   switch (op) {
@@ -208,7 +209,7 @@ Lanes LaneMath::apply(Op op, std::span<const Lanes> operands) const {
   for (const Lanes& operand : operands) values.push_back(uniform ? operand.value : expand(operand));
   if (op == Op::Select) return {b_.select(values[0], values[1], values[2])};
   if (last.value.type.kind == Type::Float) return {apply_to_floats(op, values)};
-  Lanes result{apply_to_integers(op, values)};
+  Lanes result{apply_to_integers(op, values, last.constant)};
   if (op == Op::Not && last.monotone) {
     result.monotone = [&b = b_, at = last.monotone](Value which) { return b.negate(at(which)); };
   }
@@ -259,7 +260,8 @@ Value LaneMath::apply_to_floats(Op op, const Values& operands) const {
   }
 }
 
-Value LaneMath::apply_to_integers(Op op, const Values& operands) const {
+Value LaneMath::apply_to_integers(Op op, const Values& operands,
+                                  std::optional<int64_t> known) const {
   const Value a = operands.front();
   const Value b = operands.back();
   switch (op) {
@@ -271,7 +273,9 @@ Value LaneMath::apply_to_integers(Op op, const Values& operands) const {
       return b_.arith("muli", a, b);
     case Op::Div:
     case Op::Mod:
-      return divide(op, a, b);
+      if (known <= 0 || !std::has_single_bit<uint64_t>(*known)) return divide(op, a, b);
+      if (op == Op::Mod) return b_.arith("andi", a, *known - 1);
+      return b_.arith("shrsi", a, std::countr_zero<uint64_t>(*known));
     case Op::Min:
       return b_.arith("minsi", a, b);
     case Op::Max:

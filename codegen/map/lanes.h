@@ -75,7 +75,9 @@ class LaneMath {
   Lanes compare_ramps(language::Op op, const Lanes& a, const Lanes& b) const;
   bool stays_between_multiples(const Lanes& lanes, int64_t multiple) const;
   Value apply_to_floats(language::Op op, const Values& operands) const;
-  Value apply_to_integers(language::Op op, const Values& operands) const;
+  // `known` is the last operand's value, if that is a constant.
+  Value apply_to_integers(language::Op op, const Values& operands,
+                          std::optional<int64_t> known = std::nullopt) const;
   Value divide(language::Op op, Value a, Value b) const;
   Value widen(Value element, DType dtype) const;
   Value narrow(Value value, DType dtype) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "codegen/plan/index_form.h"
 #include "support/error.h"
 
 namespace isobit::codegen::map {
@@ -14,16 +15,19 @@ using language::VarId;
 bool jumps_with(const language::Program& program, std::span<const NodeId> indices, VarId variable) {
   if (indices.empty()) return false;
   const auto varies = [&](NodeId id) { return program.depends_on(id, variable); };
+  if (std::ranges::any_of(indices.first(indices.size() - 1), varies)) return true;
+  if (const auto step = plan::coefficient_of(program, indices.back(), variable)) {
+    return *step < -kMaxInterleave || *step > kMaxInterleave;
+  }
+  // The variable is inside an atom, as in 8 * (i / 2).
   const auto is_large = [&](NodeId id) {
     return !varies(id) && program.constant(id).value_or(kMaxInterleave + 1) > kMaxInterleave;
   };
-  const auto scatters = [&](NodeId id) {
+  return std::ranges::any_of(language::reachable(program, indices.last(1)), [&](NodeId id) {
     const language::Node& node = program[id];
     return varies(id) && (node.op == Op::Load ||
                           (node.op == Op::Mul && std::ranges::any_of(node.operands, is_large)));
-  };
-  return std::ranges::any_of(indices.first(indices.size() - 1), varies) ||
-         std::ranges::any_of(language::reachable(program, indices.last(1)), scatters);
+  });
 }
 
 Nest::Nest(const language::Program& program, const language::Store& store, bool has_column,

@@ -199,6 +199,24 @@ class MapRoute : public Route {
   }
 
   int fused_stages(const StageSchedule& schedule) const override { return schedule.get("fuse"); }
+
+  // Why the next stage is another launch. Before a product, the planner's note has said so.
+  void explain(const Problem& problem, int stage, const StageSchedule& schedule,
+               Notes& notes) const override {
+    const Plan& plan = problem.plan;
+    const int more = fused_stages(schedule) + 1;
+    if (stage + more == std::ssize(plan.stages) || plan.stages[stage + more].kind != Stage::Map) {
+      return;
+    }
+    std::string_view obstacle = "the schedule keeps them apart, though a greater `fuse` is legal";
+    if (more > kMostFused) obstacle = "a launch does 16 stages at most";
+    find_fusion(plan, stage, more, &obstacle);
+    const language::Store& last = plan.stages[stage + more - 1].stores.front();
+    const language::Store& next = plan.stages[stage + more].stores.front();
+    notes.push_back({next.span, fmt::format("`{}` doesn't share the launch of `{}`, as {}",
+                                            plan.program.tensors[next.tensor].name,
+                                            plan.program.tensors[last.tensor].name, obstacle)});
+  }
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "codegen/plan/index_form.h"
 #include "codegen/plan/products.h"
 #include "isobit/tensor.h"
 #include "support/error.h"
@@ -38,7 +39,11 @@ std::string unused_name(const Program& program, const std::string& wish) {
 NodeId as_element(Program& program, NodeId value) {
   const Type type = program[value].type;
   if (type.kind == Type::Element) return value;
-  const DType dtype = type.kind == Type::Int ? DType::I64 : DType::F32;
+  DType dtype = type.kind == Type::Int ? DType::I64 : DType::F32;
+  if (type.kind == Type::Bool) {
+    dtype = DType::U8;
+    value = program.apply(Op::Select, {value, program.integer(1), program.integer(0)});
+  }
   return program.add({.op = Op::Narrow,
                       .type = {Type::Element, dtype},
                       .operands = {value},
@@ -71,9 +76,8 @@ std::optional<NodeId> column_block(const Program& program, const Store& store, N
   std::vector<NodeId> users = nodes_of(program, value);
   std::erase_if(users,
                 [&](NodeId id) { return std::ranges::count(program[id].operands, column) == 0; });
-  if (users.size() != 1 || program[users[0]].op != Op::Div) return std::nullopt;
-  const int64_t length = program.constant(program[users[0]].operands[1]).value_or(0);
-  return length > 0 && length % kVector == 0 ? std::optional(users[0]) : std::nullopt;
+  const auto quotient = users.size() == 1 ? as_quotient(program, users[0]) : std::nullopt;
+  return quotient && quotient->divisor % kVector == 0 ? std::optional(users[0]) : std::nullopt;
 }
 
 Store rewrite(Program& program, Store store, const Edit& edit) {
@@ -169,7 +173,9 @@ NodeId read_temporary(Program& program, TensorId tensor, std::vector<NodeId> ind
                                    .operands = std::move(indices),
                                    .span = span});
   if (type.kind == Type::Element) return load;
-  return program.add({.op = Op::Widen, .type = type, .operands = {load}, .span = span});
+  const NodeId number = program.apply(Op::Widen, {load}, span);
+  if (type.kind != Type::Bool) return number;
+  return program.apply(Op::Equal, {number, program.integer(1)}, span);
 }
 
 std::vector<NodeId> variable_nodes(Program& program, std::span<const VarId> variables) {

@@ -4,8 +4,10 @@
 #include <unordered_map>
 
 #include "codegen/plan/graph.h"
+#include "codegen/plan/index_form.h"
 #include "codegen/plan/passes.h"
 #include "codegen/plan/products.h"
+#include "support/error.h"
 
 namespace isobit::codegen::plan {
 namespace {
@@ -19,6 +21,8 @@ enum class Work { Scalar, Reduction, Dot };
 // many times: the rounds of a `top`, or the Folds of a row's elements.
 constexpr size_t kCostlyOperations = 24;
 constexpr int kManyPasses = 4;
+// A chain whose calls multiply is cut where it has this many, as after three stages of a butterfly.
+constexpr int kManyCalls = 8;
 
 bool calls(const Program& program, NodeId id, int let) {
   return program[id].op == Op::Let && program[id].value == let;
@@ -87,6 +91,7 @@ bool can_store(const Program& program, const Let& let) {
 struct Demand {
   double total = 0;
   double in_one_store = 0;
+  int calls = 0;
   int passes = 0;  // The most calls that one store has inside reductions.
   bool feeds_dot = false;
   bool outside_dot_stage = false;  // Some call is where a Dot can't be.
@@ -109,7 +114,7 @@ std::optional<double> runs_by_block(const Program& program, const Store& store, 
     return std::nullopt;
   }
   const std::span<const VarId> variables = store.variables;
-  const auto length = static_cast<double>(program[program[*quotient].operands[1]].value);
+  const auto length = static_cast<double>(as_quotient(program, *quotient)->divisor);
   return volume(program, variables.first(variables.size() - 1)) *
          std::ceil(volume(program, variables.last(1)) / length);
 }
@@ -122,6 +127,7 @@ Demand demand_for(const Program& program, int let, Work work) {
     const Sites sites = find_sites(program, store);
     for (const auto& [id, site] : sites) {
       if (!calls(program, id, let)) continue;
+      ++demand.calls;
       demand.is_folded |= varies_with_fold(program, sites, id);
       evaluations += runs_by_block(program, store, id, work).value_or(site.evaluations);
       passes += site.in_reduction ? 1 : 0;
@@ -136,23 +142,38 @@ Demand demand_for(const Program& program, int let, Work work) {
   return demand;
 }
 
-bool should_store(const Program& program, int index, Work work) {
+// Nothing if the let should be inlined.
+std::optional<std::string_view> reason_to_store(const Program& program, int index, Work work) {
   const Let& let = program.lets[index];
-  if (!can_store(program, let)) return false;
+  if (!let.multiplies && !can_store(program, let)) return std::nullopt;
   const Demand demand = demand_for(program, index, work);
+  if (let.multiplies && demand.calls >= kManyCalls) {
+    return "the lets below it use it at many indices, and each would compute it again";
+  }
   const double size = volume(program, let.parameters);
   // Of a let that is used only in part, split_stores() stores just that part.
-  if (demand.total < size) return false;
+  if (!can_store(program, let) || demand.total < size) return std::nullopt;
   const Op op = program[let.body].op;
-  if (demand.feeds_dot && op != Op::Load && op != Op::Let) return true;
-  if (work == Work::Dot) return demand.outside_dot_stage || demand.total > size;
-  if (work == Work::Scalar) {
-    return (demand.passes >= kManyPasses || demand.is_folded) &&
-           demand.in_one_store >= kManyPasses * size && is_costly(program, let);
+  if (demand.feeds_dot && op != Op::Load && op != Op::Let) {
+    return "a dot reads it, and a matrix unit takes its operands from memory";
   }
-  // Two stores may each compute it, for they can then share a launch. One thread takes all the
-  // terms of a Fold, so they run in parallel only if they are stored.
-  return demand.in_one_store > size || demand.is_folded;
+  if (work == Work::Dot) {
+    if (demand.outside_dot_stage) {
+      return "it holds a dot, and is used in a reduction, in a scatter or for many elements";
+    }
+    if (demand.total > size) return "it holds a dot, which its uses would compute more than once";
+  } else if (work == Work::Scalar) {
+    if ((demand.passes >= kManyPasses || demand.is_folded) &&
+        demand.in_one_store >= kManyPasses * size && is_costly(program, let)) {
+      return "it is costly, and reductions would compute each value many times";
+    }
+  } else if (demand.in_one_store > size) {
+    // Two stores may each compute it, for they can then share a launch.
+    return "it holds a reduction, which its uses would compute more than once";
+  } else if (demand.is_folded) {
+    return "one thread takes all the terms of a fold, so only stored ones are computed in parallel";
+  }
+  return std::nullopt;
 }
 
 // `replacement` gets each distinct call once, so that the stores share its reductions.
@@ -177,7 +198,7 @@ NodeId body_at(Program& program, const Let& let, NodeId call) {
 
 // A store that needs each value for one block of a row computes them itself, so that it can share
 // their launch: a quantisation makes its scales and its codes together.
-void store_let(Program& program, int index, Work work) {
+TensorId store_let(Program& program, int index, Work work) {
   const Let& let = program.lets[index];
   const double size = volume(program, let.parameters);
   for (Store& store : program.stores) {
@@ -188,9 +209,11 @@ void store_let(Program& program, int index, Work work) {
     });
   }
   const TensorId tensor = add_temporary(program, let.name, let.parameters, let.body);
+  program.stores.back().span = let.span;
   replace_calls(program, index, [&](NodeId call) {
     return read_temporary(program, tensor, program[call].operands, call);
   });
+  return tensor;
 }
 
 void inline_let(Program& program, int index) {
@@ -200,15 +223,18 @@ void inline_let(Program& program, int index) {
 
 }  // namespace
 
-void resolve_lets(Program& program) {
+void resolve_lets(Program& program, Notes& notes) {
   const std::vector<int> callers = count_callers(program);
   std::vector<Work> work;
   work.reserve(program.lets.size());
   for (const Let& let : program.lets) work.push_back(work_of(program, let, work, callers));
   // A let calls only earlier ones, so by its turn all of its calls are in the stores.
   for (int let = static_cast<int>(program.lets.size()) - 1; let >= 0; --let) {
-    if (should_store(program, let, work[let])) {
-      store_let(program, let, work[let]);
+    if (const auto reason = reason_to_store(program, let, work[let])) {
+      const TensorId tensor = store_let(program, let, work[let]);
+      notes.push_back({program.lets[let].span,
+                       fmt::format("`{}` is stored, as {}", program.lets[let].name, *reason),
+                       tensor});
     } else {
       inline_let(program, let);
     }

@@ -1,12 +1,21 @@
 // The passes of make_plan(), in the order in which they run. Each keeps the outputs' bits.
 #pragma once
 
+#include "codegen/notes.h"
 #include "language/ir.h"
 
 namespace isobit::codegen::plan {
 
-// Inlines each let, or stores it if a Dot needs that or its reductions would be recomputed.
-void resolve_lets(language::Program& program);
+// Replaces each `top` of many candidates with stores that narrow them down.
+void hold_tournaments(language::Program& program, Notes& notes);
+
+// Gives index arithmetic one spelling for each of its forms (index_form.h), so that equal indices
+// are one node: (b << 7) + k and k + b*128 both become 128*b + k. Shifts to the right and masks
+// become divisions and remainders. All nodes get new numbers.
+void spell_indices_alike(language::Program& program);
+
+// Inlines each let, or stores it if a Dot needs that or its work would be done many times.
+void resolve_lets(language::Program& program, Notes& notes);
 
 // Turns a `where` that keeps the last block of a Fold's Dot inside its axis into checked loads,
 // and a Fold of no terms into zero.

@@ -47,14 +47,14 @@ struct CallPlan {
   std::string origin;  // Of the schedule: "forced", "tuned", "bundle", "shipped" or "default".
 };
 
-// The stages of a compilation.
-enum class Emit { Ir, Mlir, Source, Llvm, Ptx, Cubin, Hsaco };
+// The stages of a compilation. A Report tells of the launches, the workspace and missed fusions.
+enum class Emit { Ir, Mlir, Source, Llvm, Ptx, Cubin, Hsaco, Report };
 
 // Reads "ir", "mlir" and so on, in any letter case.
 Emit parse_emit(std::string_view text);
 
 struct Artifact {
-  std::string name;  // The launch's symbol, or the kernel's name for Emit::Ir.
+  std::string name;  // The launch's symbol, or the kernel's name for an Ir or a Report.
   std::string bytes;
 };
 

@@ -7,6 +7,7 @@
 #include "language/sizes.h"
 #include "runtime/calls/call.h"
 #include "runtime/loading/listings.h"
+#include "runtime/loading/report.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/fork_barrier.h"
@@ -155,8 +156,11 @@ std::vector<Artifact> Kernel::compile(const Bindings& bindings, std::string_view
   if (emit == Emit::Ir) return {{signature().name, language::to_string(specialization.program)}};
   const std::vector<int64_t> dyn = language::dyn_values(specialization.program, all);
   const codegen::Problem& problem = specialization.problem;
-  return runtime::emit_steps(codegen::lower(problem, state_->choose(specialization, dyn).schedule),
-                             problem.target, emit);
+  const runtime::ScheduleChoice choice = state_->choose(specialization, dyn);
+  if (emit == Emit::Report) {
+    return {{signature().name, runtime::report(problem, choice.schedule, choice.origin, dyn)}};
+  }
+  return runtime::emit_steps(codegen::lower(problem, choice.schedule), problem.target, emit);
 }
 
 }  // namespace isobit

@@ -23,7 +23,7 @@ struct EmitInfo {
 };
 
 // In the order of Emit.
-constexpr std::array<EmitInfo, 7> kEmits{{
+constexpr std::array<EmitInfo, 8> kEmits{{
     {"ir", "ir"},
     {"mlir", "mlir", codegen::Listing::Mlir},
     {"source", "cu", codegen::Listing::Source},
@@ -31,6 +31,7 @@ constexpr std::array<EmitInfo, 7> kEmits{{
     {"ptx", "ptx", codegen::Listing::Ptx, Vendor::Nvidia},
     {"cubin", "cubin", std::nullopt, Vendor::Nvidia},
     {"hsaco", "hsaco", std::nullopt, Vendor::Amd},
+    {"report", "txt"},
 }};
 
 std::string emit_unit(const codegen::Unit& unit, const Target& target, const EmitInfo& emit) {

@@ -17,20 +17,6 @@ namespace {
 constexpr int kMaxTemporaries = 256;
 constexpr int64_t kMaxWorkspaceBytes = int64_t{1} << 48;
 
-// With the padding that aligns the next one.
-int64_t temporary_bytes(const language::Program& program, const language::Tensor& tensor,
-                        std::span<const int64_t> dyn) {
-  int64_t bytes = size_of(tensor.dtype);
-  for (const language::NodeId extent : tensor.shape) {
-    if (__builtin_mul_overflow(bytes, program.evaluate(extent, dyn), &bytes) ||
-        bytes > kMaxWorkspaceBytes) {
-      fail(ErrorKind::Argument, "{}: the intermediate {} would take more than 2^48 bytes",
-           program.name, tensor.name);
-    }
-  }
-  return round_up(bytes, codegen::kTemporaryAlignment);
-}
-
 void check_limits(const codegen::Executable& executable) {
   const language::Program& program = executable.program;
   int temporaries = 0;
@@ -117,6 +103,19 @@ class Frame {
 };
 
 }  // namespace
+
+int64_t temporary_bytes(const language::Program& program, const language::Tensor& tensor,
+                        std::span<const int64_t> dyn) {
+  int64_t bytes = size_of(tensor.dtype);
+  for (const language::NodeId extent : tensor.shape) {
+    if (__builtin_mul_overflow(bytes, program.evaluate(extent, dyn), &bytes) ||
+        bytes > kMaxWorkspaceBytes) {
+      fail(ErrorKind::Argument, "{}: the intermediate {} would take more than 2^48 bytes",
+           program.name, tensor.name);
+    }
+  }
+  return round_up(bytes, codegen::kTemporaryAlignment);
+}
 
 int64_t workspace_bytes(const codegen::Executable& executable, std::span<const int64_t> dyn) {
   const language::Program& program = executable.program;

@@ -9,6 +9,10 @@
 
 namespace isobit::runtime {
 
+// With the padding that aligns the next one.
+int64_t temporary_bytes(const language::Program& program, const language::Tensor& tensor,
+                        std::span<const int64_t> dyn);
+
 // The bytes that an executable's temporaries take. Throws if its requirements don't hold at `dyn`.
 int64_t workspace_bytes(const codegen::Executable& executable, std::span<const int64_t> dyn);
 
