@@ -11,12 +11,12 @@
 namespace isobit::cache {
 namespace {
 
-constexpr int64_t kMaxFileBytes = int64_t{4} << 30;
+constexpr int64_t kMaxBundleBytes = int64_t{4} << 30;
 
 }  // namespace
 
 Bundle Bundle::read(const std::string& path) {
-  Members members = unpack(kBundleFormat, read_file(path, kMaxFileBytes), path);
+  Members members = unpack(kBundleFormat, read_file(path, kMaxBundleBytes), path);
   Bundle bundle{members["build"], Table::parse(members["table"], path)};
   for (auto& [name, bytes] : members) {
     // code/KEY/FORMAT/LABEL

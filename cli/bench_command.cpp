@@ -32,7 +32,7 @@ DeviceDescription description_of(DeviceId id, const std::vector<DeviceDescriptio
   return found == present.end() ? DeviceDescription{id} : *found;
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_bench(const Arguments& arguments) {
   const int64_t repetitions = arguments.count("--repetitions").value_or(TaskOptions{}.repetitions);
   if (repetitions > kMaxRepetitions) {
     fail(ErrorKind::Argument, "--repetitions is {}; the limit is {}", repetitions, kMaxRepetitions);
@@ -61,7 +61,7 @@ const Registration kBench(
                     {"--repetitions", "N", "Measurements of each case (10)"},
                     {"--commit", "TEXT", "The commit to record (the current folder's)"},
                     schedule_option()}),
-     run});
+     run_bench});
 
 }  // namespace
 }  // namespace isobit::cli

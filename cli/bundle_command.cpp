@@ -21,7 +21,7 @@ std::vector<std::string> chosen_targets(const Arguments& arguments) {
   return targets;
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_bundle(const Arguments& arguments) {
   check_output_path(arguments, kBundleFormat);
   const std::vector<std::string> targets = chosen_targets(arguments);
   const auto is_host = [](const std::string& target) {
@@ -48,7 +48,7 @@ const Registration kBundle(
                      "The bundle to write; a case covers all dyn sizes up to its own",
                      Option::Required},
                     json_option()}),
-     run});
+     run_bundle});
 
 }  // namespace
 }  // namespace isobit::cli

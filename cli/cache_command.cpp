@@ -31,7 +31,7 @@ void show(const std::vector<CacheEntry>& entries, const std::string& summary, bo
   if (!as_json) fmt::print("{} in {}\n", summary, cache_folder());
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_cache(const Arguments& arguments) {
   const std::string action = lowercase(arguments.text("ACTION"));
   const bool as_json = arguments.has("--json");
   if (action == "prune") {
@@ -59,7 +59,7 @@ const Registration kCache({"cache",
                             {"--keep-mib", "N",
                              "prune: keep this much of the most recently used binaries"},
                             json_option()},
-                           run});
+                           run_cache});
 
 }  // namespace
 }  // namespace isobit::cli

@@ -7,7 +7,7 @@
 namespace isobit::cli {
 namespace {
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_check(const Arguments& arguments) {
   if (arguments.has("--all-schedules") && arguments.has("--schedule")) {
     fail(ErrorKind::Argument, "give --schedule or --all-schedules, and not both");
   }
@@ -23,7 +23,7 @@ const Registration kCheck({"check", "Run kernels and compare every bit with the 
                            sweep_options({{"--all-schedules", "",
                                            "Run every candidate of every stage"},
                                           schedule_option()}),
-                           run});
+                           run_check});
 
 }  // namespace
 }  // namespace isobit::cli

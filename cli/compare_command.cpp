@@ -5,7 +5,7 @@
 namespace isobit::cli {
 namespace {
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_compare(const Arguments& arguments) {
   const Comparison comparison =
       compare_runs(arguments.text("OLD"), arguments.text("NEW"), compare_options(arguments));
   fmt::print("{}", arguments.has("--json") ? to_json(comparison) : to_markdown(comparison));
@@ -18,7 +18,7 @@ const Registration kCompare({"compare",
                               {"NEW", "FILE", "The JSON of the run to judge", Option::Required},
                               threshold_option(),
                               json_option()},
-                             run});
+                             run_compare});
 
 }  // namespace
 }  // namespace isobit::cli

@@ -41,7 +41,7 @@ void write_binaries(const std::vector<Artifact>& artifacts, const std::string& p
   }
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_compile(const Arguments& arguments) {
   check_output_path(arguments);
   const Emit emit = arguments.has("--emit") ? parse_emit(arguments.text("--emit")) : Emit::Ir;
   Kernel kernel = Kernel::load(arguments.text("KERNEL"));
@@ -71,7 +71,7 @@ const Registration kCompile(
        "the workspace and the missed fusions"},
       {"--out", "PATH", "Write to a file"},
       schedule_option()},
-     run});
+     run_compile});
 
 }  // namespace
 }  // namespace isobit::cli

@@ -7,7 +7,7 @@
 namespace isobit::cli {
 namespace {
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_doctor(const Arguments& arguments) {
   Listing found{"devices", {"device", "name", "sku", "matrix_unit", "memory_mib", "driver"}};
   for (const DeviceDescription& device : devices()) {
     found.rows.push_back({to_string(device.id), device.name, device.sku, device.matrix_unit,
@@ -25,8 +25,10 @@ ExitStatus run(const Arguments& arguments) {
   return kFine;
 }
 
-const Registration kDoctor(
-    {"doctor", "Show the devices, compilers and cache, and what is missing", {json_option()}, run});
+const Registration kDoctor({"doctor",
+                            "Show the devices, compilers and cache, and what is missing",
+                            {json_option()},
+                            run_doctor});
 
 }  // namespace
 }  // namespace isobit::cli

@@ -9,7 +9,7 @@
 namespace isobit::cli {
 namespace {
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_list(const Arguments& arguments) {
   Listing kernels{"kernels", {"name", "signature", "summary"}};
   for (const std::string& name : Kernel::shipped_names()) {
     const Signature signature = Kernel::load(name).signature();
@@ -20,7 +20,7 @@ ExitStatus run(const Arguments& arguments) {
   return kFine;
 }
 
-const Registration kList({"list", "List the shipped kernels", {json_option()}, run});
+const Registration kList({"list", "List the shipped kernels", {json_option()}, run_list});
 
 }  // namespace
 }  // namespace isobit::cli

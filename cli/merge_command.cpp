@@ -9,7 +9,7 @@
 namespace isobit::cli {
 namespace {
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_merge(const Arguments& arguments) {
   const int64_t buckets = merge_tables(arguments.list("TABLE"), arguments.text("--out"));
   if (arguments.has("--json")) {
     fmt::print("{{\"version\": 1, \"buckets\": {}}}\n", buckets);
@@ -26,7 +26,7 @@ const Registration kMerge({"merge",
                              Option::OneOrMore},
                             {"--out", "FILE", "Merge into this file, and not into the cache"},
                             json_option()},
-                           run});
+                           run_merge});
 
 }  // namespace
 }  // namespace isobit::cli

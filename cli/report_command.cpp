@@ -8,7 +8,7 @@
 namespace isobit::cli {
 namespace {
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_report(const Arguments& arguments) {
   const std::string out = arguments.has("--out") ? arguments.text("--out") : "report.html";
   // `isobit report -o runs/*.json` would otherwise replace the first run.
   if (lowercase(out).ends_with(".json")) {
@@ -25,7 +25,7 @@ const Registration kReport({"report",
                             {{"RUNS", "FILE", "JSON files, or folders of them", Option::OneOrMore},
                              {"--out", "FILE", "Where to write it (default report.html)"},
                              threshold_option()},
-                            run});
+                            run_report});
 
 }  // namespace
 }  // namespace isobit::cli

@@ -67,7 +67,7 @@ std::string verdict(ExitStatus status, const std::optional<UnitProbe>& probe) {
   return "compiled code gives wrong bits";
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_selftest(const Arguments& arguments) {
   const DeviceId device = chosen_devices(arguments, /*all_alike=*/false).front();
   // The kernels go first, because their worker can't be forked once this process uses a GPU.
   const std::vector<Result> results = check_kernels(device);
@@ -93,7 +93,7 @@ const Registration kSelftest({"selftest",
                               "Probe a device's matrix unit, and check every shipped kernel on it",
                               {{"--device", "DEVICE", "cpu, cuda[:N] or hip[:N] (the best one)"},
                                json_option()},
-                              run});
+                              run_selftest});
 
 }  // namespace
 }  // namespace isobit::cli

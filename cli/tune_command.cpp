@@ -17,7 +17,7 @@ void print_plan(const Workload& workload, bool as_json) {
   fmt::print("{}\n", count_of(workload.size(), "case", "cases"));
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_tune(const Arguments& arguments) {
   if (arguments.has("--ray") && !arguments.has("--dry-run")) tune_on_ray(arguments);
   const SweepOptions options{
       .task = Task::Tune,
@@ -44,7 +44,7 @@ const Registration kTune(
                     {"--retune", "", "Measure again what the cache already has"},
                     {"--ray", "ADDRESS", "Run on this Ray cluster, for each SKU that it has"},
                     {"--out", "FILE", "Also store these cases in this table, beside its others"}}),
-     run});
+     run_tune});
 
 }  // namespace
 }  // namespace isobit::cli
