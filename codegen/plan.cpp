@@ -4,7 +4,6 @@
 
 #include "codegen/plan/graph.h"
 #include "codegen/plan/passes.h"
-#include "language/bounds.h"
 #include "support/error.h"
 
 namespace isobit::codegen {
@@ -84,7 +83,6 @@ Plan make_plan(Program program, MatrixUnit unit) {
   Notes notes;
   plan::hold_tournaments(program, notes);
   plan::spell_indices_alike(program);
-  language::refit_let_extents(program);
   // The cuts are those of a matrix unit on every target: what suits one suits a Sum too.
   plan::resolve_lets(program, notes);
   // Inlining has put indices inside one another.

@@ -36,8 +36,7 @@ NodeId copy_extent(const Program& from, NodeId extent, Program& to) {
 // Works on a copy of the program, since proofs and inlined lets leave many nodes behind.
 class BoundsChecker {
  public:
-  // With no signature it proves nothing of the accesses, and only finds the lets' extents.
-  BoundsChecker(Program program, const Signature* signature, Calls calls)
+  BoundsChecker(Program program, const Signature& signature, Calls calls)
       : program_(std::move(program)), signature_(signature), calls_(calls) {
     for (const Requirement& requirement : program_.requirements) {
       required_ = with(required_, requirement.condition);
@@ -51,7 +50,7 @@ class BoundsChecker {
     visit(store.condition, facts);
     facts = with(facts, store.condition);
     for (const NodeId index : store.indices) visit(index, facts);
-    if (signature_) prove_indices(store.tensor, store.indices, store.checked, facts, store.span);
+    prove_indices(store.tensor, store.indices, store.checked, facts, store.span);
     visit(store.value, facts);
   }
 
@@ -166,7 +165,7 @@ class BoundsChecker {
       return visit(node.operands[2], with(facts, holds));
     }
     for (const NodeId operand : node.operands) visit(operand, facts);
-    if (node.op == Op::Load && signature_) check_load(node, facts);
+    if (node.op == Op::Load) check_load(node, facts);
     if (node.op != Op::Let) return;
     for (size_t i = 0; i < node.operands.size(); ++i) {
       uses_[program_.lets[node.value].parameters[i]].push_back({node.operands[i], facts});
@@ -230,7 +229,7 @@ class BoundsChecker {
 
   // "T", "2*D = 8192"
   std::string axis_text(TensorId tensor, size_t axis) const {
-    const std::string& text = signature_->parameters[tensor].axes[axis];
+    const std::string& text = signature_.parameters[tensor].axes[axis];
     const auto size = program_.constant(program_.tensors[tensor].shape[axis]);
     return size && std::to_string(*size) != text ? fmt::format("{} = {}", text, *size) : text;
   }
@@ -247,7 +246,7 @@ class BoundsChecker {
   }
 
   Program program_;
-  const Signature* signature_;
+  const Signature& signature_;
   Calls calls_;
   TraitTable traits_{program_};
   Prover prover_{program_, traits_};
@@ -261,7 +260,7 @@ class BoundsChecker {
   size_t operations_ = 0;
 };
 
-void run_checker(Program& program, const Signature* signature, Calls calls) {
+void run_checker(Program& program, const Signature& signature, Calls calls) {
   BoundsChecker checker(program, signature, calls);
   for (const Store& store : program.stores) checker.check(store);
   checker.give_extents(program);
@@ -270,7 +269,7 @@ void run_checker(Program& program, const Signature* signature, Calls calls) {
 // Merging forgets what each call's conditions say, so its refusal is never the last word.
 bool holds_with_calls_merged(Program& program, const Signature& signature) {
   try {
-    run_checker(program, &signature, Calls::Merge);
+    run_checker(program, signature, Calls::Merge);
     return true;
   } catch (const Error&) {
     return false;
@@ -281,22 +280,14 @@ bool holds_with_calls_merged(Program& program, const Signature& signature) {
 
 void prove_bounds(Program& program, const Signature& signature) {
   try {
-    run_checker(program, &signature, Calls::FollowWhileFew);
+    run_checker(program, signature, Calls::FollowWhileFew);
   } catch (const TooManyCalls&) {
     if (!holds_with_calls_merged(program, signature)) {
-      run_checker(program, &signature, Calls::FollowAll);
+      run_checker(program, signature, Calls::FollowAll);
     }
   } catch (const Error&) {
     // The indices of a long chain, put inside one another, may be too much for the prover.
     if (program.lets.empty() || !holds_with_calls_merged(program, signature)) throw;
-  }
-}
-
-void refit_let_extents(Program& program) {
-  if (program.lets.empty() || std::ranges::any_of(program.lets, &Let::multiplies)) return;
-  try {
-    run_checker(program, nullptr, Calls::FollowAll);
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): past a limit, the old extents serve.
   }
 }
 

@@ -10,8 +10,4 @@ namespace isobit::language {
 // Then gives the lets' parameters their extents.
 void prove_bounds(Program& program, const Signature& signature);
 
-// Finds the lets' extents again, after a pass has respelt the indices of a proved program. How
-// tight they come out depends on which indices are one node.
-void refit_let_extents(Program& program);
-
 }  // namespace isobit::language

@@ -1,15 +1,13 @@
+#include "codegen/plan/conditions.h"
+
 #include <algorithm>
 #include <set>
 #include <unordered_map>
 
-#include "codegen/plan/graph.h"
 #include "codegen/plan/passes.h"
 
 namespace isobit::codegen::plan {
 namespace {
-
-// Conditions that all hold wherever a node is evaluated.
-using Guards = std::set<NodeId>;
 
 // The language's `a and b` is Select(a, b, false).
 bool is_conjunction(const Program& program, NodeId id) {
@@ -32,26 +30,6 @@ Guards guards_of_operand(Program& program, NodeId id, size_t position, const Gua
   const NodeId condition = program[id].operands[0];
   const bool otherwise = op == Op::Select && position == 2;
   return with(program, guards, otherwise ? program.apply(Op::Not, {condition}) : condition);
-}
-
-std::map<NodeId, Guards, std::greater<>> find_guards(Program& program, const Store& store) {
-  std::map<NodeId, Guards, std::greater<>> found;
-  const auto reach = [&](NodeId id, const Guards& guards) {
-    const auto [entry, first] = found.try_emplace(id, guards);
-    if (!first) std::erase_if(entry->second, [&](NodeId guard) { return !guards.contains(guard); });
-  };
-  const Guards stored = with(program, {}, store.condition);
-  reach(store.condition, {});
-  reach(store.value, stored);
-  for (const NodeId index : store.indices) reach(index, stored);
-  // Operands have lower ids, so the walk reaches a node after all of its users.
-  for (const auto& [id, guards] : found) {
-    for (size_t i = 0; i < program[id].operands.size(); ++i) {
-      const NodeId operand = program[id].operands[i];
-      reach(operand, guards_of_operand(program, id, i, guards));
-    }
-  }
-  return found;
 }
 
 // A guard that needs a reduction or a temporary may cost more than it saves, or not be ready.
@@ -80,6 +58,26 @@ NodeId condition_for(Program& program, const Store& producer, NodeId load, const
 }
 
 }  // namespace
+
+std::map<NodeId, Guards, std::greater<>> find_guards(Program& program, const Store& store) {
+  std::map<NodeId, Guards, std::greater<>> found;
+  const auto reach = [&](NodeId id, const Guards& guards) {
+    const auto [entry, first] = found.try_emplace(id, guards);
+    if (!first) std::erase_if(entry->second, [&](NodeId guard) { return !guards.contains(guard); });
+  };
+  const Guards stored = with(program, {}, store.condition);
+  reach(store.condition, {});
+  reach(store.value, stored);
+  for (const NodeId index : store.indices) reach(index, stored);
+  // Operands have lower ids, so the walk reaches a node after all of its users.
+  for (const auto& [id, guards] : found) {
+    for (size_t i = 0; i < program[id].operands.size(); ++i) {
+      const NodeId operand = program[id].operands[i];
+      reach(operand, guards_of_operand(program, id, i, guards));
+    }
+  }
+  return found;
+}
 
 void restrict_temporaries(Program& program) {
   std::unordered_map<TensorId, std::set<NodeId>> needed_where;

@@ -3,6 +3,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "codegen/plan/extents.h"
 #include "codegen/plan/graph.h"
 #include "codegen/plan/index_form.h"
 #include "codegen/plan/passes.h"
@@ -230,6 +231,7 @@ void resolve_lets(Program& program, Notes& notes) {
   for (const Let& let : program.lets) work.push_back(work_of(program, let, work, callers));
   // A let calls only earlier ones, so by its turn all of its calls are in the stores.
   for (int let = static_cast<int>(program.lets.size()) - 1; let >= 0; --let) {
+    tighten_extents(program, let);
     if (const auto reason = reason_to_store(program, let, work[let])) {
       const TensorId tensor = store_let(program, let, work[let]);
       notes.push_back({program.lets[let].span,
