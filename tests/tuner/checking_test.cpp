@@ -104,6 +104,26 @@ TEST_F(Checking, ANanPayloadCountsInACopyAndNotInArithmetic) {
       make_case(Kernel::load("pad"), {"F=bf16", "R=16", "C=1024", "R2=16", "C2=1024"})));
 }
 
+TEST_F(Checking, AKernelThatNeedsPositiveInputsIsNotCheckedOnNans) {
+  const Case item = make_case(
+      Kernel::from_source("kernel k(x: f32[dyn T, 64]) -> (y: f32[T]) { y[t] = sum(h: log(x[t, h])) }"),
+      {"T=8"});
+  EXPECT_FALSE(perform(Task::Check, item).has_fault());
+  device_.rig(item, 0, {.misbehave = [](const Launch& launch) {
+                std::fill_n(RiggedDevice::address_of(launch, 1), 8 * sizeof(float), 0xff);
+              }});
+  EXPECT_TRUE(perform(Task::Check, item).has_fault());
+  EXPECT_TRUE(perform(Task::Bench, item).has_fault());
+}
+
+TEST_F(Checking, AReferenceOfNothingButNansIsRefused) {
+  const Kernel kernel =
+      Kernel::from_source("kernel k(x: f32[64]) -> (y: f32[64]) { y[i] = sqrt(-1.0 - abs(x[i])) }");
+  const Result result = perform(Task::Check, make_case(kernel, {}));
+  EXPECT_EQ(result.status, Result::Failed);
+  EXPECT_THAT(result.error, HasSubstr("would prove nothing"));
+}
+
 TEST_F(Checking, EveryScheduleStartsFromTheSameInout) {
   Case item = make_case(Kernel::load("sigmoid_mul"), {"F=f16", "T=4", "H=2", "D=512"});
   for (const int64_t padding : {0, 3}) {
@@ -145,7 +165,7 @@ TEST_F(Checking, TheHashOfTheOutputsDoesNotDependOnStrides) {
 struct Sampled {
   Sampled(runtime::Device& device, const Case& item, bool odd_values = false)
       : subject(tuner::subject_of(item, device.target())),
-        fixture(device, subject, odd_values, stock),
+        fixture(device, subject, odd_values ? tuner::Mix::Odd : tuner::Mix::Ordinary, stock),
         instruments(device),
         checker(fixture, instruments, 1) {}
 
@@ -284,6 +304,24 @@ TEST_F(Inputs, TheFloorOfFp8HasHalfTheBytesAndOnHopperTwiceTheRate) {
   EXPECT_EQ(demand_of(Sampled(*emulated_device("sm_80"), layer)).matrix_flops, 2 * kWeights);
 }
 
+TEST_F(Inputs, IntegersSuitTheirUse) {
+  const Kernel kernel = Kernel::from_source(R"(
+    kernel k(length: i32[dyn T], on: u8[T], count: i64[T], packed: u32[T], copied: i32[T])
+        -> (y: f16[T, 100], z: i32[T]) {
+      let last[t] = length[t] - 1
+      y[t, i] = f16(if on[t] != 0 and i <= last[t] then f32(count[t] + (packed[t] >> 28)) else 0.0)
+      z[t] = copied[t]
+    })");
+  const Sampled sampled(device_, make_case(kernel, {"T=256"}));
+  using ::testing::Contains;
+  EXPECT_THAT(sampled.values(0), AllOf(Each(AllOf(Ge(0), Lt(103))), Contains(Lt(9)), Contains(Ge(90))));
+  EXPECT_GT(std::ranges::count(sampled.values(1), 0), 64);
+  EXPECT_GT(std::ranges::count(sampled.values(1), 1), 64);
+  EXPECT_THAT(sampled.values(2), AllOf(Each(AllOf(Ge(0), Lt(256))), Contains(Ge(100))));
+  EXPECT_THAT(sampled.values(3), Contains(Ge(1 << 30)));
+  EXPECT_THAT(sampled.values(4), Contains(Ge(1 << 30)));
+}
+
 TEST_F(Inputs, ZipfRoutingFallsAsOneOverTheRank) {
   const tuner::HostTensor drawn = tuner::generate(
       {.dtype = DType::U8, .shape = {40000, 1}, .positions = 100, .routing = Routing::Zipf});
@@ -297,8 +335,8 @@ TEST_F(Inputs, ASweepOverTokensKeepsItsWeights) {
   tuner::InputStock stock;
   const tuner::Subject one = tuner::subject_of(moe("T=1"), device_.target());
   const tuner::Subject two = tuner::subject_of(moe("T=2"), device_.target());
-  const tuner::Fixture first(device_, one, false, stock);
-  const tuner::Fixture second(device_, two, false, stock);
+  const tuner::Fixture first(device_, one, tuner::Mix::Ordinary, stock);
+  const tuner::Fixture second(device_, two, tuner::Mix::Ordinary, stock);
   EXPECT_NE(first.inputs()[0], second.inputs()[0]);
   EXPECT_EQ(first.inputs()[1], second.inputs()[1]);
   EXPECT_EQ(first.inputs()[2], second.inputs()[2]);

@@ -128,6 +128,33 @@ void Checker::compute_reference() {
   }
 }
 
+Checker::Spoilage Checker::spoilage() const {
+  // Enough to tell a share by.
+  constexpr int64_t kMostInRow = 4096;
+  Spoilage spoilage;
+  std::optional<double> least;
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    const DType dtype = expected_[i].view().dtype;
+    double spoilt = 0;
+    double seen = 0;
+    for (const int64_t row : outputs_[i].rows) {
+      const std::span<const std::byte> bytes = expected_[i].row(row);
+      const int64_t count = std::ssize(bytes) / size_of(dtype);
+      for (int64_t at = 0; at < count; at += count / kMostInRow | 1, ++seen) {
+        spoilt += outputs_[i].merges_nans &&
+                  !std::isfinite(load_double(&bytes[at * size_of(dtype)], dtype));
+      }
+    }
+    if (seen == 0) continue;
+    least = std::min(least.value_or(1), spoilt / seen);
+    if (spoilt / seen <= spoilage.worst) continue;
+    spoilage.worst = spoilt / seen;
+    spoilage.output = fixture_.subject().specialization.program.tensors[outputs_[i].parameter].name;
+  }
+  spoilage.least = least.value_or(0);
+  return spoilage;
+}
+
 std::vector<int64_t> Checker::fingerprint() const {
   int64_t bytes = 0;
   for (const HostTensor& tensor : expected_) bytes += value_bytes(tensor.view());

@@ -23,6 +23,15 @@ class Checker {
   // Runs the reference, for about `evaluations` of the IR's nodes.
   Checker(const Fixture& fixture, Instruments& instruments, double evaluations);
 
+  // How much of the reference's sample arithmetic has made NaN or infinite, which a wrong schedule
+  // may well do too: the greatest and the least share of any one output.
+  struct Spoilage {
+    double worst = 0;
+    double least = 0;
+    std::string output;  // The worst one.
+  };
+  Spoilage spoilage() const;
+
   // Judges what the fixture's last run left in its outputs.
   Verdict judge();
 

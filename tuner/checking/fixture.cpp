@@ -44,7 +44,7 @@ Input generate_input(runtime::Device& device, const Recipe& recipe, const Tensor
 
 }  // namespace
 
-Fixture::Fixture(runtime::Device& device, const Subject& subject, bool odd_values,
+Fixture::Fixture(runtime::Device& device, const Subject& subject, Mix mix,
                  InputStock& stock)
     : device_(device),
       subject_(subject),
@@ -54,7 +54,7 @@ Fixture::Fixture(runtime::Device& device, const Subject& subject, bool odd_value
       inputs_(subject.views.size()),
       outputs_(subject.views.size()) {
   check_room(device, subject);
-  make_inputs(odd_values, stock);
+  make_inputs(mix, stock);
   for (size_t i = 0; i < outputs_.size(); ++i) {
     if (subject.specialization.program.tensors[i].role != Role::Input) {
       outputs_[i].emplace(device, subject.views[i]);
@@ -63,7 +63,7 @@ Fixture::Fixture(runtime::Device& device, const Subject& subject, bool odd_value
   }
 }
 
-Recipe Fixture::recipe_for(size_t parameter, bool odd_values) const {
+Recipe Fixture::recipe_for(size_t parameter, Mix mix) const {
   const language::Program& program = subject_.specialization.program;
   const language::Tensor& tensor = program.tensors[parameter];
   const TensorUse& use = uses_[parameter];
@@ -72,7 +72,8 @@ Recipe Fixture::recipe_for(size_t parameter, bool odd_values) const {
       .dtype = tensor.dtype,
       .shape = {shape.begin(), shape.end()},
       .seed = parameter,
-      .deviation = use.deviation.value_or(1 / std::sqrt(std::max<int64_t>(use.terms, 1)))};
+      .deviation = use.deviation.value_or(1 / std::sqrt(std::max<int64_t>(use.terms, 1))),
+      .is_positive = mix == Mix::Positive};
   if (!use.indexed.empty()) {
     recipe.positions = std::ranges::min(use.indexed, {}, &TensorUse::Axis::extent).extent;
     recipe.is_partial_map = use.is_looked_up && shape.back() > recipe.positions;
@@ -83,8 +84,10 @@ Recipe Fixture::recipe_for(size_t parameter, bool odd_values) const {
     for (const TensorView& view : subject_.views) {
       recipe.positions = std::max(*recipe.positions, std::ranges::max(view.shape) + 1);
     }
+  } else {
+    recipe.positions = use.below;
   }
-  if (!odd_values) return recipe;
+  if (mix != Mix::Odd) return recipe;
   const bool has_dyn_rows = !tensor.shape.empty() && !program.constant(tensor.shape[0]);
   recipe.oddities = !use.is_reduced ? Oddities::Everywhere
                     : has_dyn_rows  ? Oddities::InOneRow
@@ -92,11 +95,11 @@ Recipe Fixture::recipe_for(size_t parameter, bool odd_values) const {
   return recipe;
 }
 
-void Fixture::make_inputs(bool odd_values, InputStock& stock) {
+void Fixture::make_inputs(Mix mix, InputStock& stock) {
   const auto& tensors = subject_.specialization.program.tensors;
   for (size_t i = 0; i < std::min(inputs_.size(), stock.size()); ++i) {
     if (stock[i] && tensors[i].role != Role::Output && !subject_.has_callers_inputs &&
-        stock[i]->recipe == recipe_for(i, odd_values) &&
+        stock[i]->recipe == recipe_for(i, mix) &&
         is_laid_out_as(stock[i]->view, subject_.views[i])) {
       inputs_[i] = stock[i];
     }
@@ -107,7 +110,7 @@ void Fixture::make_inputs(bool odd_values, InputStock& stock) {
     const TensorView& view = subject_.views[i];
     inputs_[i] = std::make_shared<Input>(
         subject_.has_callers_inputs ? Input{download(device_, view), view}
-                                    : generate_input(device_, recipe_for(i, odd_values), view));
+                                    : generate_input(device_, recipe_for(i, mix), view));
   }
   stock = inputs_;
 }

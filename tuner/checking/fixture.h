@@ -26,10 +26,16 @@ struct Input {
 // over token counts thus generates its weights once.
 using InputStock = std::vector<std::shared_ptr<const Input>>;
 
+// What generated inputs hold.
+enum class Mix {
+  Ordinary,
+  Odd,       // Special floats and bad indices too.
+  Positive,  // No float is special or negative, for a kernel that takes their logarithm or root.
+};
+
 class Fixture {
  public:
-  // With `odd_values`, generated inputs include special floats and bad indices.
-  Fixture(runtime::Device& device, const Subject& subject, bool odd_values, InputStock& stock);
+  Fixture(runtime::Device& device, const Subject& subject, Mix mix, InputStock& stock);
 
   runtime::Device& device() const { return device_; }
   const Subject& subject() const { return subject_; }
@@ -51,8 +57,8 @@ class Fixture {
   std::shared_ptr<void> workspace(const runtime::Pipeline& pipeline);
 
  private:
-  Recipe recipe_for(size_t parameter, bool odd_values) const;
-  void make_inputs(bool odd_values, InputStock& stock);
+  Recipe recipe_for(size_t parameter, Mix mix) const;
+  void make_inputs(Mix mix, InputStock& stock);
 
   runtime::Device& device_;
   const Subject& subject_;

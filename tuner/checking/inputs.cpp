@@ -67,7 +67,8 @@ uint64_t element(const Recipe& recipe, uint64_t index) {
   }
   const double value = nearly_normal(random) * recipe.deviation;
   // A lone float is a scale or an epsilon. A negative one could make every output NaN.
-  return double_to_bits(recipe.shape.empty() ? std::abs(value) : value, recipe.dtype);
+  const bool is_positive = recipe.is_positive || recipe.shape.empty();
+  return double_to_bits(is_positive ? std::abs(value) : value, recipe.dtype);
 }
 
 // Draws from a pool of elements, four to a hash: several times faster than making each anew.

@@ -25,6 +25,7 @@ struct Recipe {
   std::vector<int64_t> shape;
   uint64_t seed = 0;
   double deviation = 1;  // Floats are close to normal. Other dtypes are random bits.
+  bool is_positive = false;  // The floats' signs are dropped.
   // Makes the values positions below this, distinct along the last axis where there are enough.
   std::optional<int64_t> positions;
   // Once each position is named, the rest are -1: a map from global experts to local ones.

@@ -9,6 +9,7 @@
 #include "reference/matrix_unit.h"
 #include "support/float8.h"
 #include "support/function_ref.h"
+#include "tuner/checking/integers.h"
 
 namespace isobit::tuner {
 namespace {
@@ -45,6 +46,9 @@ class Analysis {
     for (const language::Store& store : program_.stores) {
       note_indices(store.tensor, store.indices, store.checked);
       uses_[store.tensor].is_computed = is_computed(store.value);
+    }
+    for (const auto& [tensor, below] : ranges_of_integers(program_, nodes, dyn_)) {
+      uses_[tensor].below = below;
     }
     return std::move(uses_);
   }

@@ -22,6 +22,9 @@ struct TensorUse {
   // Of 8-bit weights that a fold scales, and of their scales: the codes fill their range, and the
   // scales bring the results back to about 1.
   std::optional<double> deviation;
+  // Of integers that are used as numbers, and never taken apart into bits. Random bits would make
+  // each comparison go one way, and each float that is made of them huge.
+  std::optional<int64_t> below;
   bool is_loaded = false;
   bool is_looked_up = false;  // Another tensor's values index it.
   bool is_reduced = false;    // One of its elements reaches many results.

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <thread>
 
+#include "support/error.h"
 #include "support/log.h"
 #include "support/thread_pool.h"
 #include "tuner/checking/unit_probe.h"
@@ -27,12 +28,36 @@ Trials::Trials(Workbench& workbench, const Subject& subject, Task task, const Mo
     log(LogLevel::Info, "{}: {} after {:.2f} s", subject.name, what, elapsed.count());
   };
   compile(schedules, [&] {
-    fixture_.emplace(workbench.device, subject, task == Task::Check, workbench.stock);
-    note("inputs made");
-    checker_.emplace(*fixture_, workbench.instruments, kEvaluationsPerThread * thread_count());
-    note("reference run");
+    prepare_check(task == Task::Check ? Mix::Odd : Mix::Ordinary);
+    note("inputs made and reference run");
   });
   note("schedules compiled");
+}
+
+// Two NaNs agree however they came about, so a reference that is mostly NaN proves little.
+void Trials::prepare_check(Mix mix) {
+  constexpr double kMost = 0.5;
+  const auto prepare = [&](Mix values) {
+    checker_.reset();
+    fixture_.emplace(workbench_.device, subject_, values, workbench_.stock);
+    checker_.emplace(*fixture_, workbench_.instruments, kEvaluationsPerThread * thread_count());
+    return checker_->spoilage();
+  };
+  Checker::Spoilage spoilage = prepare(mix);
+  if (spoilage.worst > kMost && !subject_.has_callers_inputs) {
+    const Checker::Spoilage positive = prepare(Mix::Positive);
+    spoilage = positive.worst < spoilage.worst ? positive : prepare(mix);
+  }
+  if (spoilage.least == 1) {
+    fail(ErrorKind::Argument,
+         "every result is NaN or infinite on {} inputs, so a check would prove nothing; tune it on "
+         "tensors that give numbers",
+         subject_.has_callers_inputs ? "these" : "generated");
+  }
+  if (spoilage.worst > kMost) {
+    log(LogLevel::Warn, "{}: {:.0f}% of {} is NaN or infinite, so its check proves little",
+        subject_.name, 100 * spoilage.worst, spoilage.output);
+  }
 }
 
 Trials::Entry& Trials::entry_of(const codegen::Schedule& schedule) {

@@ -59,6 +59,7 @@ class Trials {
     std::unique_ptr<runtime::Recording> recording;
   };
 
+  void prepare_check(Mix mix);
   Entry& entry_of(const codegen::Schedule& schedule);
   void compile(std::span<const codegen::Schedule> schedules,
                const std::function<void()>& meanwhile);
