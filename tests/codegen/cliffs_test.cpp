@@ -169,6 +169,17 @@ TEST(ManyCandidates, AgreeOnEmulatedGpus) {
     EXPECT_TRUE(trial.agrees(*emulated_device(target)));
 }
 
+TEST(ManyCandidates, AgreeWhereOneWaveOfABlockTakesThePasses) {
+  const Trial trial("route", "F=f32 B=f32 RENORMALIZE=1 SIGMOID=1 BIASED=1 G=1 TOP_G=1 K=8 E=384 T=3");
+  for (const char* knobs : {"threads=512 group=512", "threads=128 group=64"}) {
+    const auto device = emulated_device("sm_90a");
+    const codegen::Problem problem = trial.problem(device->target());
+    codegen::Schedule schedule = codegen::default_schedule(problem, trial.dyn());
+    schedule.front() = codegen::parse_schedule(format("map fuse=2 {}", knobs)).front();
+    EXPECT_TRUE(trial.agrees(*device, problem, schedule));
+  }
+}
+
 TEST(ManyCandidates, TakeOnePassAndThenFewComparisons) {
   for (const int places : {8, 32, 33, 50}) {
     const codegen::Plan plan = codegen::make_plan(

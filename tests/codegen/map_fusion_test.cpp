@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "runtime/loading/pipeline.h"
+#include "support/text.h"
 #include "tests/common/trial.h"
 
 namespace isobit::testing {
@@ -83,6 +84,23 @@ TEST(MapFusion, RouteIsOneLaunch) {
             << bindings << " on " << target;
       }
     }
+  }
+}
+
+// With a barrier in each pass, 384 biased experts took up to three times as long on an H100.
+TEST(MapFusion, OneWaveMakesAllThePassesOverStoredScores) {
+  const auto barriers = [](int experts, int tokens) {
+    const Case item("route", fmt::format("F=f32 B=f32 RENORMALIZE=1 SIGMOID=1 BIASED=1 G=1 TOP_G=1 "
+                                         "K=8 E={} T={}",
+                                         experts, tokens));
+    const std::string code = item.lower().steps.at(0).unit.listing(codegen::Listing::Mlir);
+    return std::ranges::count_if(split(code, '\n'), [](std::string_view line) {
+      return line.find("nvvm.barrier") != std::string_view::npos;
+    });
+  };
+  for (const int tokens : {1, 256, 1024}) {
+    EXPECT_EQ(barriers(384, tokens), 2) << tokens;
+    EXPECT_EQ(barriers(896, tokens), 2) << tokens;
   }
 }
 
