@@ -1,4 +1,4 @@
-// A rough model of how long a store takes under a tiling. It only has to rank schedules.
+// A rough model of how long a launch takes under a tiling. It only has to rank schedules.
 #pragma once
 
 #include "codegen/map/launch.h"
