@@ -32,6 +32,21 @@ void silu_elements(benchmark::State& state) {
 }
 BENCHMARK(silu_elements);
 
+// The rate should not fall as the rows widen.
+void gathered_softmax_elements(benchmark::State& state) {
+  const language::Program program = testing::program_from(
+      R"(kernel k(x: f32[4, W], row: index[dyn M]) -> (y: f32[M, W]) {
+           let peak[r] = max(w: x[r, w])
+           let total[r] = sum(w: exp(x[r, w] - peak[r]))
+           y[m, w] = exp(x[row[m], w] - peak[row[m]]) / total[row[m]]
+         })",
+      {{{"W", state.range()}}});
+  testing::HostTensors tensors(program, {2});
+  while (state.KeepRunning()) tensors.interpret();
+  state.SetItemsProcessed(state.iterations() * 2 * state.range());
+}
+BENCHMARK(gathered_softmax_elements)->RangeMultiplier(16)->Range(1 << 12, 1 << 20);
+
 }  // namespace
 }  // namespace isobit
 

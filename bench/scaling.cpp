@@ -51,6 +51,14 @@ Work source_lets(int64_t count) {
                   repeated(count, " let a{0}[t, d] = fma(a{1}[t, d], x[t, d], {0})\n"), count));
 }
 
+// Each let uses the one before at two indices, as in a Walsh-Hadamard transform.
+Work source_butterflies(int64_t count) {
+  return compiling(fmt::format(
+      "kernel k(x: f32[dyn T, 1024]) -> (y: f32[T, 1024]) {{\n let a0[t, d] = x[t, d]\n{}"
+      " y[t, d] = a{}[t, d]\n}}",
+      repeated(count, " let a{0}[t, d] = a{1}[t, d] - a{1}[t, d ^ (1 << {0} % 10)]\n"), count));
+}
+
 Work source_outputs(int64_t count) {
   return compiling(fmt::format(
       "kernel k(x: f32[dyn T, 256]) -> (y0: f32[T, 256]{}) {{\n{}"
@@ -178,6 +186,7 @@ int main(int argc, char** argv) {
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
   add("source_kernels", source_kernels, 20);
   add("source_lets", source_lets, 3);
+  add("source_butterflies", source_butterflies, 1);
   add("source_outputs", source_outputs, 2);
   add("table_merge", table_merge, 200);
   add("table_store", table_store, 30);

@@ -1,6 +1,8 @@
 #include "reference/reference.h"
 
 #include <algorithm>
+#include <list>
+#include <mutex>
 
 #include "reference/evaluator.h"
 #include "reference/memory.h"
@@ -53,10 +55,30 @@ class Points {
   std::vector<int64_t> extents_;
 };
 
-void run_rows(const Call& call, const Store& target, const Points& points, int64_t first,
-              int64_t last) {
+// Lends each thread an evaluator that an earlier task has used, with all that it remembers.
+class Evaluators {
+ public:
+  explicit Evaluators(const Call& call) : call_(call) {}
+
+  void lend(FunctionRef<void(Evaluator&)> task) {
+    std::list<Evaluator> own;
+    std::unique_lock lock(mutex_);
+    if (!idle_.empty()) own.splice(own.end(), idle_, idle_.begin());
+    lock.unlock();
+    task(own.empty() ? own.emplace_back(call_) : own.front());
+    lock.lock();
+    idle_.splice(idle_.begin(), own);
+  }
+
+ private:
+  const Call& call_;
+  std::mutex mutex_;
+  std::list<Evaluator> idle_;
+};
+
+void run_rows(const Call& call, Evaluator& evaluator, const Store& target, const Points& points,
+              int64_t first, int64_t last) {
   const TensorView& tensor = call.tensors[target.tensor];
-  Evaluator evaluator(call);
   for (int64_t row = first; row < last; ++row) {
     evaluator.forget_if_full();
     Evaluator::Scope scope(evaluator);
@@ -76,8 +98,11 @@ void run_store(const Call& call, const Store& store, const std::vector<int64_t>*
   const Points points(call, store, scatter ? nullptr : sample);
   if (points.rows() == 0) return;
   const int64_t task = scatter ? points.rows() : std::min(points.rows_per_line(), kLongestLine);
+  Evaluators evaluators(call);
   parallel_for(ceil_div(points.rows(), task), 1, [&](int64_t first, int64_t last) {
-    run_rows(call, store, points, first * task, std::min(last * task, points.rows()));
+    evaluators.lend([&](Evaluator& evaluator) {
+      run_rows(call, evaluator, store, points, first * task, std::min(last * task, points.rows()));
+    });
   });
 }
 

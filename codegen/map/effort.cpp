@@ -11,10 +11,10 @@ using language::Op;
 using language::VarId;
 
 // Operations that the IR doesn't show.
-constexpr double kToFindItem = 24;    // From the numbers of the block and the thread.
-constexpr double kToAddress = 4;      // Of one access.
-constexpr double kToRealign = 20;     // A misaligned vector, by shifts in registers.
-constexpr double kToTestLane = 2;     // Where a vector may straddle a condition.
+constexpr double kToFindItem = 24;  // From the numbers of the block and the thread.
+constexpr double kToAddress = 4;    // Of one access.
+constexpr double kToRealign = 20;   // A misaligned vector, by shifts in registers.
+constexpr double kToTestLane = 2;   // Where a vector may straddle a condition.
 
 constexpr double kRegisterBytes = 4;
 constexpr double kAddressBytes = 8;

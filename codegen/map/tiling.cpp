@@ -156,7 +156,8 @@ bool suits_one_wave(const Nest& nest, int wave) {
 }
 
 // The knobs under which one store keeps all of a slice's threads busy, as if they were a block.
-Knobs knobs_in_slice(const language::Store& store, const Nest& nest, int depth, int wave, Knobs knobs) {
+Knobs knobs_in_slice(const language::Store& store, const Nest& nest, int depth, int wave,
+                     Knobs knobs) {
   const Program& program = nest.program();
   const bool has_column = nest.scope(Nest::kColumn).variable.has_value();
   const double elements = count_points(program, store, depth);
@@ -197,8 +198,9 @@ Nest make_nest(const Program& program, const language::Store& store,
 
 Tiling make_tiling(Program& program, const language::Store& store, const Nest& nest, Layout stored,
                    const Target& target, const Knobs& given, int depth) {
-  const Knobs knobs =
-      given.fuse > 0 && target.is_gpu() ? knobs_in_slice(store, nest, depth, target.wave, given) : given;
+  const Knobs knobs = given.fuse > 0 && target.is_gpu()
+                          ? knobs_in_slice(store, nest, depth, target.wave, given)
+                          : given;
   Tiling tiling;
   choose_width(tiling, store, nest, stored, target, knobs);
   const auto column = nest.scope(Nest::kColumn).variable;

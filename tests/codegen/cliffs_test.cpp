@@ -170,7 +170,8 @@ TEST(ManyCandidates, AgreeOnEmulatedGpus) {
 }
 
 TEST(ManyCandidates, AgreeWhereOneWaveOfABlockTakesThePasses) {
-  const Trial trial("route", "F=f32 B=f32 RENORMALIZE=1 SIGMOID=1 BIASED=1 G=1 TOP_G=1 K=8 E=384 T=3");
+  const Trial trial("route",
+                    "F=f32 B=f32 RENORMALIZE=1 SIGMOID=1 BIASED=1 G=1 TOP_G=1 K=8 E=384 T=3");
   for (const char* knobs : {"threads=512 group=512", "threads=128 group=64"}) {
     const auto device = emulated_device("sm_90a");
     const codegen::Problem problem = trial.problem(device->target());

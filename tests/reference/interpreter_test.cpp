@@ -35,6 +35,33 @@ HostTensors apply(std::string_view from, std::string_view to, std::string_view e
   return tensors;
 }
 
+// At a loaded index a reduction is remembered by the values that decide it, and by all of them.
+TEST(Interpreter, AReductionAtALoadedIndexIsThatOfTheRowItNames) {
+  constexpr int kWidth = 1 << 18;
+  HostTensors tensors(program_from(R"(
+    kernel k(x: f32[3, W], row: index[2], many: index[2, 3000])
+        -> (each: f32[2, 3], wide: f32[2, W], narrow: f32[2, 3000]) {
+      let peak[r] = max(w: x[r, w])
+      let total[s, r] = sum(w: exp(x[r, w] - peak[r]) * f32(s + 1))
+      each[s, r] = total[s, r]
+      wide[s, w] = total[s, row[s]] + 0.0 * x[0, w]
+      narrow[s, m] = total[s, many[s, m] % 3]
+    })",
+                                   {{{"W", kWidth}}}),
+                      {});
+  tensors.set("row", {2, 1}).interpret();
+  const std::vector<double> each = tensors.values("each");
+  const std::vector<double> wide = tensors.values("wide");
+  const std::vector<double> many = tensors.values("many");
+  const std::vector<double> narrow = tensors.values("narrow");
+  EXPECT_NE(each[0], each[1]);
+  EXPECT_EQ(std::ranges::count(wide, each[2]), kWidth);
+  EXPECT_EQ(std::ranges::count(wide, each[4]), kWidth);
+  for (size_t i = 0; i < narrow.size(); ++i) {
+    ASSERT_EQ(narrow[i], each[i / 3000 * 3 + (static_cast<int>(many[i]) + 3) % 3]) << i;
+  }
+}
+
 TEST(Interpreter, IntegerDivisionRoundsDownAndNeverTraps) {
   const std::vector<double> a{7, -7, 7, 7, -0x1p63};
   const std::vector<double> b{2, 2, -2, 0, -1};

@@ -105,9 +105,10 @@ TEST_F(Checking, ANanPayloadCountsInACopyAndNotInArithmetic) {
 }
 
 TEST_F(Checking, AKernelThatNeedsPositiveInputsIsNotCheckedOnNans) {
-  const Case item = make_case(
-      Kernel::from_source("kernel k(x: f32[dyn T, 64]) -> (y: f32[T]) { y[t] = sum(h: log(x[t, h])) }"),
-      {"T=8"});
+  const Case item =
+      make_case(Kernel::from_source(
+                    "kernel k(x: f32[dyn T, 64]) -> (y: f32[T]) { y[t] = sum(h: log(x[t, h])) }"),
+                {"T=8"});
   EXPECT_FALSE(perform(Task::Check, item).has_fault());
   device_.rig(item, 0, {.misbehave = [](const Launch& launch) {
                 std::fill_n(RiggedDevice::address_of(launch, 1), 8 * sizeof(float), 0xff);
@@ -314,7 +315,8 @@ TEST_F(Inputs, IntegersSuitTheirUse) {
     })");
   const Sampled sampled(device_, make_case(kernel, {"T=256"}));
   using ::testing::Contains;
-  EXPECT_THAT(sampled.values(0), AllOf(Each(AllOf(Ge(0), Lt(103))), Contains(Lt(9)), Contains(Ge(90))));
+  EXPECT_THAT(sampled.values(0),
+              AllOf(Each(AllOf(Ge(0), Lt(103))), Contains(Lt(9)), Contains(Ge(90))));
   EXPECT_GT(std::ranges::count(sampled.values(1), 0), 64);
   EXPECT_GT(std::ranges::count(sampled.values(1), 1), 64);
   EXPECT_THAT(sampled.values(2), AllOf(Each(AllOf(Ge(0), Lt(256))), Contains(Ge(100))));

@@ -44,8 +44,7 @@ Input generate_input(runtime::Device& device, const Recipe& recipe, const Tensor
 
 }  // namespace
 
-Fixture::Fixture(runtime::Device& device, const Subject& subject, Mix mix,
-                 InputStock& stock)
+Fixture::Fixture(runtime::Device& device, const Subject& subject, Mix mix, InputStock& stock)
     : device_(device),
       subject_(subject),
       uses_(usage_of(subject.specialization.program, subject.dyn)),
@@ -68,12 +67,11 @@ Recipe Fixture::recipe_for(size_t parameter, Mix mix) const {
   const language::Tensor& tensor = program.tensors[parameter];
   const TensorUse& use = uses_[parameter];
   const auto shape = subject_.views[parameter].sizes();
-  Recipe recipe{
-      .dtype = tensor.dtype,
-      .shape = {shape.begin(), shape.end()},
-      .seed = parameter,
-      .deviation = use.deviation.value_or(1 / std::sqrt(std::max<int64_t>(use.terms, 1))),
-      .is_positive = mix == Mix::Positive};
+  Recipe recipe{.dtype = tensor.dtype,
+                .shape = {shape.begin(), shape.end()},
+                .seed = parameter,
+                .deviation = use.deviation.value_or(1 / std::sqrt(std::max<int64_t>(use.terms, 1))),
+                .is_positive = mix == Mix::Positive};
   if (!use.indexed.empty()) {
     recipe.positions = std::ranges::min(use.indexed, {}, &TensorUse::Axis::extent).extent;
     recipe.is_partial_map = use.is_looked_up && shape.back() > recipe.positions;
@@ -108,9 +106,9 @@ void Fixture::make_inputs(Mix mix, InputStock& stock) {
   for (size_t i = 0; i < inputs_.size(); ++i) {
     if (inputs_[i] || tensors[i].role == Role::Output) continue;
     const TensorView& view = subject_.views[i];
-    inputs_[i] = std::make_shared<Input>(
-        subject_.has_callers_inputs ? Input{download(device_, view), view}
-                                    : generate_input(device_, recipe_for(i, mix), view));
+    inputs_[i] = std::make_shared<Input>(subject_.has_callers_inputs
+                                             ? Input{download(device_, view), view}
+                                             : generate_input(device_, recipe_for(i, mix), view));
   }
   stock = inputs_;
 }

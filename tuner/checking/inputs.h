@@ -24,7 +24,7 @@ struct Recipe {
   DType dtype = DType::F32;
   std::vector<int64_t> shape;
   uint64_t seed = 0;
-  double deviation = 1;  // Floats are close to normal. Other dtypes are random bits.
+  double deviation = 1;      // Floats are close to normal. Other dtypes are random bits.
   bool is_positive = false;  // The floats' signs are dropped.
   // Makes the values positions below this, distinct along the last axis where there are enough.
   std::optional<int64_t> positions;

@@ -28,7 +28,8 @@ struct Number {
 };
 
 bool takes_apart(Op op) {
-  constexpr Op kOps[] = {Op::Div, Op::Mod, Op::Shl, Op::Shr, Op::And, Op::Or, Op::Xor, Op::FromBits};
+  constexpr Op kOps[] = {Op::Div, Op::Mod, Op::Shl, Op::Shr,
+                         Op::And, Op::Or,  Op::Xor, Op::FromBits};
   return std::ranges::count(kOps, op) > 0;
 }
 
