@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "language/builtins.h"
+#include "language/fold.h"
 #include "language/limits.h"
 #include "language/resolve.h"
 #include "support/error.h"
@@ -59,7 +60,7 @@ void Lowering::add_let(const LetSyntax& syntax) {
   }
   const Value body = lower(syntax.body, frame);
   let.body = body.node;
-  NamedLet& named = lets_[syntax.name.text] = {.syntax = &syntax, .is_fraction = body.is_fraction};
+  NamedLet& named = lets_[syntax.name.text] = {.syntax = &syntax, .body = body};
   // Index arithmetic is inlined, so that the prover and the routes see through it.
   if (!typing_.traits(let.body).data) return;
   named.id = static_cast<int>(program_.lets.size());
@@ -93,7 +94,7 @@ void Lowering::add_store(const StoreSyntax& syntax) {
 
 VarId Lowering::bind_variable(const std::string& name, Frame& frame) {
   const VarId variable = program_.add_variable({name});
-  frame.locals[name] = program_.variable(variable);
+  frame.locals[name] = {program_.variable(variable)};
   return variable;
 }
 
@@ -116,39 +117,27 @@ void Lowering::infer_range(VarId variable, Span span, std::string_view remedy) {
 Value Lowering::lower(const Expr& expr, Frame& frame) {
   const Span span = frame.place(expr);
   if (++nesting_ > kMaxNesting) refuse_past_limit(program_, span, kMaxNesting, "levels of nesting");
-  const NodeId node = dispatch(expr, frame);
+  Value value = dispatch(expr, frame);
+  value.span = span;
   --nesting_;
   if (std::max(++operations_, program_.node_count()) > kMaxOperations) {
     refuse_past_limit(program_, span, kMaxOperations, "operations");
   }
-  if (typing_.traits(node).chain > kMaxChain) {
+  if (typing_.traits(value.node).chain > kMaxChain) {
     refuse_past_limit(program_, span, kMaxChain, "operations in one chain");
   }
-  return {node, span, is_fraction(expr, frame)};
+  return value;
 }
 
-// H / G may well be meant to be whole. A number over something hardly is.
-bool Lowering::is_fraction(const Expr& expr, const Frame& frame) const {
-  if (expr.kind == Expr::Name || expr.kind == Expr::Index) {
-    if (frame.in_function) return frame.fractions.contains(expr.text);
-    const auto let = lets_.find(expr.text);
-    return let != lets_.end() && let->second.is_fraction;
-  }
-  if (expr.kind == Expr::Unary && expr.text == "-") return is_fraction(expr.operands[0], frame);
-  if (expr.kind != Expr::Binary || expr.text != "/") return false;
-  const Expr& above = expr.operands[0];
-  return (above.kind == Expr::Unary ? above.operands[0] : above).kind == Expr::Integer;
-}
-
-NodeId Lowering::dispatch(const Expr& expr, Frame& frame) {
+Value Lowering::dispatch(const Expr& expr, Frame& frame) {
   // clang-format off
   switch (expr.kind) {
-    case Expr::Integer: return program_.integer(expr.value);
-    case Expr::Float: return typing_.float_constant(expr.value);
-    case Expr::Bool: return program_.boolean(expr.value != 0);
+    case Expr::Integer: return {.node = program_.integer(expr.value), .is_literal = true};
+    case Expr::Float: return {typing_.float_constant(expr.value)};
+    case Expr::Bool: return {program_.boolean(expr.value != 0)};
     case Expr::Name: case Expr::Index: return read(expr, frame);
     case Expr::Call: return call(expr, frame);
-    case Expr::Reduce: return reduction(expr, frame);
+    case Expr::Reduce: return {reduction(expr, frame)};
     default: return operation(expr, frame);
   }
   // clang-format on
@@ -180,23 +169,43 @@ uint8_t Lowering::data_axes(const std::vector<NodeId>& indices) {
   return axes;
 }
 
-NodeId Lowering::operation(const Expr& expr, Frame& frame) {
+Value Lowering::operation(const Expr& expr, Frame& frame) {
   const std::vector<Value> operands = lower_all(expr.operands, frame);
   const Span span = frame.place(expr);
-  if (expr.kind == Expr::Unary) return typing_.unary(expr.text, operands[0], span);
-  if (expr.kind == Expr::Binary) return typing_.binary(expr.text, operands[0], operands[1], span);
-  return typing_.select(operands[0], operands[1], operands[2], span);
+  if (expr.kind == Expr::If) {
+    return computed(typing_.select(operands[0], operands[1], operands[2], span), operands);
+  }
+  const NodeId node = expr.kind == Expr::Unary
+                          ? typing_.unary(expr.text, operands[0], span)
+                          : typing_.binary(expr.text, operands[0], operands[1], span);
+  // The other operators take whole numbers only, so whoever uses one means to round.
+  if (expr.text.find_first_of("+-*/") == std::string::npos) return {node};
+  Value result = computed(node, operands);
+  result.is_literal = expr.kind == Expr::Unary && operands[0].is_literal;
+  // H / G may well be meant to be whole. A number over something hardly is.
+  if (expr.text == "/" && operands[0].is_literal && program_[node].type.kind == Type::Int) {
+    const int64_t divisor = program_.constant(operands[1].node).value_or(0);
+    const int64_t dividend = program_[operands[0].node].value;
+    result.is_fraction |= divisor == 0 || apply_integer(Op::Mod, dividend, divisor) != 0;
+  }
+  return result;
 }
 
-NodeId Lowering::read(const Expr& expr, Frame& frame) {
+Value Lowering::computed(NodeId node, std::span<const Value> operands) {
+  const bool is_integer = program_[node].type.kind == Type::Int;
+  return {.node = node,
+          .is_fraction = is_integer && std::ranges::any_of(operands, &Value::is_fraction)};
+}
+
+Value Lowering::read(const Expr& expr, Frame& frame) {
   if (const auto local = frame.locals.find(expr.text); local != frame.locals.end()) {
     return local->second;
   }
-  if (const auto size = sizes_.find(expr.text); size != sizes_.end()) return size->second;
+  if (const auto size = sizes_.find(expr.text); size != sizes_.end()) return {size->second};
   if (const auto let = lets_.find(expr.text); let != lets_.end()) {
     return use_let(let->second, indices(expr, frame), expr.span);
   }
-  return load(tensors_.at(expr.text), indices(expr, frame), expr.span);
+  return {load(tensors_.at(expr.text), indices(expr, frame), expr.span)};
 }
 
 NodeId Lowering::load(TensorId id, std::vector<NodeId> indices, Span span) {
@@ -210,14 +219,14 @@ NodeId Lowering::load(TensorId id, std::vector<NodeId> indices, Span span) {
       {Op::Load, {Type::Element, tensor.dtype}, id, std::move(indices), checked, span});
 }
 
-NodeId Lowering::use_let(const NamedLet& named, std::vector<NodeId> indices, Span span) {
+Value Lowering::use_let(const NamedLet& named, std::vector<NodeId> indices, Span span) {
   // At a loaded index the body's own loads must be checked, so they are other nodes.
   if (!named.id || data_axes(indices) != 0) {
     Frame frame = kernel_frame();
     for (size_t i = 0; i < indices.size(); ++i) {
-      frame.locals[named.syntax->parameters[i].text] = indices[i];
+      frame.locals[named.syntax->parameters[i].text] = {indices[i]};
     }
-    return lower(named.syntax->body, frame).node;
+    return lower(named.syntax->body, frame);
   }
   const Let& let = program_.lets[*named.id];
   for (size_t i = 0; i < indices.size(); ++i) {
@@ -226,30 +235,30 @@ NodeId Lowering::use_let(const NamedLet& named, std::vector<NodeId> indices, Spa
     const Axes& axes = ranges_[let.parameters[i]].nearest();
     ranges_[index.value].through_lets.insert(axes.begin(), axes.end());
   }
-  return program_.add({Op::Let, program_[let.body].type, *named.id, std::move(indices), 0, span});
+  const Type type = program_[let.body].type;
+  return computed(program_.add({Op::Let, type, *named.id, std::move(indices), 0, span}),
+                  {&named.body, 1});
 }
 
-NodeId Lowering::call(const Expr& expr, Frame& frame) {
+Value Lowering::call(const Expr& expr, Frame& frame) {
   const std::vector<Value> arguments = lower_all(expr.operands, frame);
   const auto generic = bindings_.dtypes.find(expr.text);
   if (!frame.in_function && generic != bindings_.dtypes.end() && !tensors_.contains(expr.text)) {
-    return typing_.cast(generic->second, arguments[0]);
+    return {typing_.cast(generic->second, arguments[0])};
   }
   const auto [function, library] = find_function(*frame.library, expr.text);
   if (function == nullptr) {
-    if (const auto dtype = dtype_named(expr.text)) return typing_.cast(*dtype, arguments[0]);
-    return typing_.apply(find_builtin(expr.text)->op, arguments, frame.place(expr));
+    if (const auto dtype = dtype_named(expr.text)) return {typing_.cast(*dtype, arguments[0])};
+    const Op op = find_builtin(expr.text)->op;
+    return computed(typing_.apply(op, arguments, frame.place(expr)), arguments);
   }
 
   Frame callee{library, true};
   if (library != kernel_.library.get()) callee.call = frame.place(expr);
-  const auto define = [&](const Identifier& name, Value value) {
-    callee.locals[name.text] = value.node;
-    if (value.is_fraction) callee.fractions.insert(name.text);
-  };
+  const auto define = [&](const Identifier& name, Value value) { callee.locals[name.text] = value; };
   for (size_t i = 0; i < arguments.size(); ++i) define(function->parameters[i], arguments[i]);
   for (const LetSyntax& local : function->locals) define(local.name, lower(local.body, callee));
-  return lower(function->result, callee).node;
+  return lower(function->result, callee);
 }
 
 NodeId Lowering::reduction(const Expr& expr, Frame& frame) {

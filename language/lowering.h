@@ -3,7 +3,6 @@
 
 #include <map>
 #include <optional>
-#include <set>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -36,8 +35,7 @@ class Lowering {
     const Library* library = nullptr;
     bool in_function = false;
     std::optional<Span> call;  // Within the prelude, the place of the user's call.
-    std::map<std::string_view, NodeId> locals;
-    std::set<std::string_view> fractions;  // Among a function's locals.
+    std::map<std::string_view, Value> locals;
 
     Span place(const Expr& expr) const { return call.value_or(expr.span); }
   };
@@ -45,7 +43,7 @@ class Lowering {
   struct NamedLet {
     const LetSyntax* syntax = nullptr;
     std::optional<int> id;  // None if it is inlined at each use.
-    bool is_fraction = false;
+    Value body;
   };
 
   // The extents of the axes that a variable indexes alone, each with one tensor that has it.
@@ -59,19 +57,19 @@ class Lowering {
 
   Frame kernel_frame() const { return {kernel_.library.get()}; }
   Value lower(const Expr& expr, Frame& frame);
-  bool is_fraction(const Expr& expr, const Frame& frame) const;
-  NodeId dispatch(const Expr& expr, Frame& frame);
+  Value dispatch(const Expr& expr, Frame& frame);
   std::vector<Value> lower_all(const std::vector<Expr>& exprs, Frame& frame);
   NodeId optional_condition(const Expr& expr, Frame& frame);
   NodeId checked_extent(NodeId node, Span span);
   std::vector<NodeId> indices(const Expr& expr, Frame& frame);
   uint8_t data_axes(const std::vector<NodeId>& indices);
 
-  NodeId operation(const Expr& expr, Frame& frame);
-  NodeId read(const Expr& expr, Frame& frame);
+  Value operation(const Expr& expr, Frame& frame);
+  Value computed(NodeId node, std::span<const Value> operands);
+  Value read(const Expr& expr, Frame& frame);
   NodeId load(TensorId tensor, std::vector<NodeId> indices, Span span);
-  NodeId use_let(const NamedLet& let, std::vector<NodeId> indices, Span span);
-  NodeId call(const Expr& expr, Frame& frame);
+  Value use_let(const NamedLet& let, std::vector<NodeId> indices, Span span);
+  Value call(const Expr& expr, Frame& frame);
   NodeId reduction(const Expr& expr, Frame& frame);
   NodeId reduce(std::string_view name, VarId variable, NodeId condition, NodeId term, Span span);
 

@@ -15,7 +15,10 @@ namespace isobit::language {
 struct Value {
   NodeId node = 0;
   Span span;
-  bool is_fraction = false;  // Written like 1 / N. If that is an Int, a float was likely meant.
+  // An Int that was worked out from a quotient like 1 / N, which may have lost a remainder. If it
+  // meets a float, the fraction was likely meant.
+  bool is_fraction = false;
+  bool is_literal = false;  // An Int that is written as a number, here or where it was named.
 };
 
 class Typing {

@@ -169,6 +169,14 @@ TEST(Diagnostics, Types) {
       {with_value("1 / N"), "rounds down", "f32("},
       {with_value("clamp(x[i], 0, 1/2)"), "rounds down", "1.0 / N"},
       {with_body("let part = 1 / N y[i] = x[i] - part"), "rounds down", "1.0 / N"},
+      {"fn inv(n) = 1 / n " + with_value("x[i] * inv(N)"), "rounds down", "1.0 / N"},
+      {"fn inv(n) { let r = 1 / n return r } " + with_value("inv(N)"), "rounds down", "1.0 / N"},
+      {"fn over(a, b) = a / b " + with_value("x[i] * over(1, N)"), "rounds down", "1.0 / N"},
+      {with_body("let one = 1 y[i] = x[i] * (one / N)"), "rounds down", "1.0 / N"},
+      {with_value("1 / N * 2 * x[i]"), "rounds down", "1.0 / N"},
+      {with_value("x[i] * (1 - 1 / N)"), "rounds down", "1.0 / N"},
+      {with_value("x[i] * (if i < 2 then 1 / N else 1)"), "rounds down", "1.0 / N"},
+      {with_value("x[i] * max(1 / N, 0)"), "rounds down", "1.0 / N"},
       {with_value("x[x[i]]"), "an integer is needed", "i64("},
       {with_value("x[i] % 2"), "an integer is needed", "bits("},
       {with_value("x[i] * (i < 1)"), "a number is needed", "then 1 else 0"},
@@ -178,6 +186,13 @@ TEST(Diagnostics, Types) {
       {with_value("f64(x[i])"), "can't be converted to f64", "copied"},
       {with_value("dot(k: x[k], half[k])"), "these are f32 and bf16", "cast"},
   });
+}
+
+TEST(Diagnostics, LeaveAloneAQuotientThatIsMeantToBeWhole) {
+  for (const char* value : {"x[i] * f32(inv(N))", "x[i] * (N / 2)", "x[i] * over(128, 32)",
+                            "x[i] * inv(2.0)", "x[i] * (inv(N) % 2)", "x[inv(2) * i]"}) {
+    EXPECT_EQ(compile_error("fn inv(n) = 1 / n fn over(a, b) = a / b " + with_value(value)), "");
+  }
 }
 
 TEST(Diagnostics, Ranges) {
