@@ -57,11 +57,11 @@ class Binder {
   }
 
   void check_rank(size_t i) const {
-    if (arguments_[i].rank != parameters_[i].shape.size()) {
+    if (arguments_[i].rank != parameters_[i].shape().size()) {
       std::string axes;
       for (const auto& axis : signature_.parameters[i].axes)
         axes += (axes.empty() ? "" : ", ") + axis;
-      refuse_shape(i, fmt::format("it must have rank {}: [{}]", parameters_[i].shape.size(), axes));
+      refuse_shape(i, fmt::format("it must have rank {}: [{}]", parameters_[i].shape().size(), axes));
     }
     check_shape(signature_.name, parameters_[i].name.text, arguments_[i].sizes());
   }
@@ -84,7 +84,7 @@ class Binder {
   }
 
   void bind_axis(size_t i, int axis) {
-    const Expr& size = parameters_[i].shape[axis];
+    const Expr& size = parameters_[i].shape()[axis];
     const int64_t actual = arguments_[i].shape[axis];
     std::string_view unknown;
     for_each_part(size, [&](const Expr& part) {
@@ -125,8 +125,8 @@ class Binder {
     }
     for (size_t i = arguments_.size(); i < parameters_.size(); ++i) {
       const ParameterSyntax& parameter = parameters_[i];
-      std::vector<int64_t> shape(parameter.shape.size());
-      std::ranges::transform(parameter.shape, shape.begin(), [&](const Expr& size) {
+      std::vector<int64_t> shape(parameter.shape().size());
+      std::ranges::transform(parameter.shape(), shape.begin(), [&](const Expr& size) {
         return evaluate_size(signature_.name, size, bindings_)->offset;
       });
       check_shape(signature_.name, parameter.name.text, shape);

@@ -3,8 +3,10 @@
 #include <set>
 
 #include "language/lexer.h"
+#include "language/limits.h"
 #include "language/sizes.h"
 #include "language/spelling.h"
+#include "language/unparse.h"
 #include "support/error.h"
 
 namespace isobit::language {
@@ -15,29 +17,27 @@ using Names = std::set<std::string_view>;
 // Any name between the angle brackets that is used as a dtype or as a cast is a type.
 Names names_used_as_types(const KernelSyntax& kernel) {
   Names names;
-  const auto note_call = [&](const Expr& expr) {
-    if (expr.kind == Expr::Call) names.insert(expr.text);
-  };
   for (const ParameterSyntax& parameter : kernel.parameters) names.insert(parameter.type.text);
-  for (const LetSyntax& let : kernel.lets) for_each_part(let.body, note_call);
-  for (const StoreSyntax& store : kernel.stores) {
-    for (const Expr* part : {&store.target, &store.value, &store.condition}) {
-      for_each_part(*part, note_call);
-    }
-  }
+  for_each_expression(kernel, [&](const Expr& expr) {
+    if (expr.kind == Expr::Call && expr.home == nullptr) names.insert(expr.text);
+  });
   return names;
 }
 
 class Declarer {
  public:
   Declarer(const Source& source, const KernelSyntax& kernel) : source_(source), kernel_(kernel) {
-    for (const Identifier& name : kernel.dyn_names) dyn_.insert(name.text);
+    const auto note = [&](const auto& name) {
+      if (name.is_dyn) dyn_.insert(name.text);
+    };
+    for (const Identifier& name : kernel.generics) note(name);
+    for_each_expression(kernel, note);
   }
 
   Signature signature() {
     signature_.name = kernel_.name.text;
-    signature_.text = text_of(source_, kernel_.declaration);
-    signature_.summary = comment_above(source_, kernel_.name.span);
+    signature_.text = kernel_.is_as_written ? text_of(source_, kernel_.declaration) : declaration_text(kernel_);
+    signature_.summary = kernel_.summary;
     const Names used_as_types = names_used_as_types(kernel_);
     for (const Identifier& name : kernel_.generics) {
       declare_generic(name, used_as_types.contains(name.text));
@@ -70,7 +70,7 @@ class Declarer {
     fail_at(source_, span, fmt::format("`{}` is both a type and a size", name), "rename one");
   }
 
-  void check_type(const Identifier& type) const {
+  void check_type(const Expr& type) const {
     if (type.text == "index" || dtype_named(type.text) || types_.contains(type.text)) return;
     std::vector<std::string_view> known{"index"};
     for (const DTypeInfo& info : kDTypes) known.push_back(info.name);
@@ -110,8 +110,9 @@ class Declarer {
 
   void declare_parameter(const ParameterSyntax& syntax) {
     check_type(syntax.type);
+    check_count(source_, syntax.shape().size(), kMaxRank, syntax.name.span, "axes");
     Parameter parameter{syntax.name.text, syntax.role, syntax.type.text};
-    for (const Expr& axis : syntax.shape) {
+    for (const Expr& axis : syntax.shape()) {
       parameter.dynamic.push_back(declare_axis(axis, syntax.role));
       parameter.axes.push_back(size_text(axis));
     }

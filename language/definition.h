@@ -20,8 +20,8 @@ struct Definition {
   std::shared_ptr<const KernelSyntax> syntax;
 };
 
-// All the kernels of a source. They may call the prelude's functions.
-std::vector<Definition> parse(Source source, std::string_view prelude);
+// All the kernels of a source, each expanded under its options.
+std::vector<Definition> parse(Source source);
 
 // Completes `given` from the shapes and dtypes of the first arguments.size() parameters: the inputs
 // alone, or the outputs too. Throws ErrorKind::Argument if they disagree or leave something open.

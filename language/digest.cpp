@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "language/lexer.h"
+#include "language/unparse.h"
 #include "support/hash.h"
 
 namespace isobit::language {
@@ -28,10 +29,11 @@ Definitions split_definitions(std::span<const Token> tokens) {
 
 }  // namespace
 
-std::string digest_of(const Source& source, std::string_view kernel) {
+std::string digest_of(const Definition& kernel) {
+  const Source source{kernel.source->origin, unparse(kernel)};
   const std::vector<Token> tokens = tokenize(source);
   Definitions unused = split_definitions(tokens);
-  std::vector used{unused.at({"kernel", kernel})};
+  std::vector used{unused.at({"kernel", kernel.signature.name})};
   std::string text;
   for (size_t next = 0; next < used.size(); ++next) {
     const std::span<const Token> definition = used[next];

@@ -4,8 +4,8 @@
 
 #include "language/builtins.h"
 #include "language/fold.h"
+#include "language/library.h"
 #include "language/limits.h"
-#include "language/resolve.h"
 #include "support/error.h"
 
 namespace isobit::language {
@@ -24,12 +24,12 @@ Lowering::Lowering(const KernelSyntax& kernel, const Bindings& bindings, Program
 }
 
 NodeId Lowering::extent(const Expr& expr) {
-  Frame frame = kernel_frame();
+  Frame frame;
   return checked_extent(typing_.integer(lower(expr, frame)), expr.span);
 }
 
 NodeId Lowering::requirement(const Expr& expr) {
-  Frame frame = kernel_frame();
+  Frame frame;
   return checked_extent(typing_.condition(lower(expr, frame)), expr.span);
 }
 
@@ -53,7 +53,7 @@ void Lowering::add_tensor(Tensor tensor) {
 }
 
 void Lowering::add_let(const LetSyntax& syntax) {
-  Frame frame = kernel_frame();
+  Frame frame;
   Let let{.name = syntax.name.text, .span = syntax.name.span};
   for (const Identifier& name : syntax.parameters) {
     let.parameters.push_back(bind_variable(name.text, frame));
@@ -68,7 +68,7 @@ void Lowering::add_let(const LetSyntax& syntax) {
 }
 
 void Lowering::add_store(const StoreSyntax& syntax) {
-  Frame frame = kernel_frame();
+  Frame frame;
   Store store{.tensor = tensors_.at(syntax.target.text), .span = syntax.target.span};
   for (const Identifier& name : syntax.variables) {
     store.variables.push_back(bind_variable(name.text, frame));
@@ -222,7 +222,7 @@ NodeId Lowering::load(TensorId id, std::vector<NodeId> indices, Span span) {
 Value Lowering::use_let(const NamedLet& named, std::vector<NodeId> indices, Span span) {
   // At a loaded index the body's own loads must be checked, so they are other nodes.
   if (!named.id || data_axes(indices) != 0) {
-    Frame frame = kernel_frame();
+    Frame frame;
     for (size_t i = 0; i < indices.size(); ++i) {
       frame.locals[named.syntax->parameters[i].text] = {indices[i]};
     }
@@ -242,21 +242,19 @@ Value Lowering::use_let(const NamedLet& named, std::vector<NodeId> indices, Span
 
 Value Lowering::call(const Expr& expr, Frame& frame) {
   const std::vector<Value> arguments = lower_all(expr.operands, frame);
-  const auto generic = bindings_.dtypes.find(expr.text);
-  if (!frame.in_function && generic != bindings_.dtypes.end() && !tensors_.contains(expr.text)) {
-    return {typing_.cast(generic->second, arguments[0])};
-  }
-  const auto [function, library] = find_function(*frame.library, expr.text);
+  const Library* home = frame.library != nullptr ? frame.library : expr.home;
+  if (home == nullptr) return {typing_.cast(bindings_.dtypes.at(expr.text), arguments[0])};
+  const auto [function, library] = find_function(*home, expr.text);
   if (function == nullptr) {
     if (const auto dtype = dtype_named(expr.text)) return {typing_.cast(*dtype, arguments[0])};
     const Op op = find_builtin(expr.text)->op;
     return computed(typing_.apply(op, arguments, frame.place(expr)), arguments);
   }
 
-  Frame callee{library, true};
+  Frame callee{library};
   if (library != kernel_.library.get()) callee.call = frame.place(expr);
   const auto define = [&](const Identifier& name, Value value) { callee.locals[name.text] = value; };
-  for (size_t i = 0; i < arguments.size(); ++i) define(function->parameters[i], arguments[i]);
+  for (size_t i = 0; i < arguments.size(); ++i) define(function->parameters[i].name, arguments[i]);
   for (const LetSyntax& local : function->locals) define(local.name, lower(local.body, callee));
   return lower(function->result, callee);
 }

@@ -1,4 +1,4 @@
-// Turns a kernel's expressions and statements into the core IR, inlining its functions.
+// Turns a kernel's expressions and statements into the core IR, inlining its scalar functions.
 #pragma once
 
 #include <map>
@@ -32,8 +32,7 @@ class Lowering {
  private:
   // The names and functions that an expression sees.
   struct Frame {
-    const Library* library = nullptr;
-    bool in_function = false;
+    const Library* library = nullptr;  // Of the function. In the kernel, each call has its own.
     std::optional<Span> call;  // Within the prelude, the place of the user's call.
     std::map<std::string_view, Value> locals;
 
@@ -55,7 +54,6 @@ class Lowering {
     const Axes& nearest() const { return direct.empty() ? through_lets : direct; }
   };
 
-  Frame kernel_frame() const { return {kernel_.library.get()}; }
   Value lower(const Expr& expr, Frame& frame);
   Value dispatch(const Expr& expr, Frame& frame);
   std::vector<Value> lower_all(const std::vector<Expr>& exprs, Frame& frame);

@@ -1,47 +1,21 @@
 #include "language/parser.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "isobit/tensor.h"
 #include "language/builtins.h"
 #include "language/lexer.h"
 #include "language/limits.h"
+#include "language/precedence.h"
 #include "support/error.h"
 
 namespace isobit::language {
 namespace {
 
-// From the loosest to the tightest, as in Python.
-enum Precedence : uint8_t {
-  Or,
-  And,
-  Not,
-  Compare,
-  BitOr,
-  BitXor,
-  BitAnd,
-  Shift,
-  Sum,
-  Product,
-  Sign
-};
-
-constexpr std::pair<std::string_view, Precedence> kBinaryOperators[] = {
-    {"or", Or},      {"and", And},    {"<", Compare},  {"<=", Compare}, {">", Compare},
-    {">=", Compare}, {"==", Compare}, {"!=", Compare}, {"|", BitOr},    {"^", BitXor},
-    {"&", BitAnd},   {"<<", Shift},   {">>", Shift},   {"+", Sum},      {"-", Sum},
-    {"*", Product},  {"/", Product},  {"%", Product}};
-
-std::optional<Precedence> precedence_of(const Token& token) {
-  for (const auto& [text, precedence] : kBinaryOperators) {
-    if (token.text == text) return precedence;
-  }
-  return std::nullopt;
-}
-
 constexpr std::string_view kKernelForm = "write kernel name<F>(x: F[N]) -> (y: F[N]) { ... }";
+constexpr std::string_view kVariantForm = "write kernel name = other(option = value, ...)";
+constexpr std::string_view kOptionForm = "write option name = default, or let name = value";
 constexpr std::string_view kParameterForm = "write a parameter as name: dtype[sizes]";
 constexpr std::string_view kFunctionForm =
     "write fn name(x) = value, or fn name(x) { let y = ... return value }";
@@ -58,10 +32,13 @@ class Parser {
   FileSyntax file() {
     FileSyntax file;
     while (peek().kind != Token::End) {
+      const Span start = peek().span;
       if (accept("fn")) {
-        file.functions.push_back(function());
+        file.functions.push_back(function(start));
       } else if (accept("kernel")) {
-        file.kernels.push_back(kernel());
+        file.kernels.push_back(kernel(start));
+      } else if (accept("import")) {
+        file.imports.push_back(identifier("write import name, as in import blocks"));
       } else {
         expected("`kernel` or `fn`", kKernelForm);
       }
@@ -105,108 +82,155 @@ class Parser {
     return {start.offset, last.offset + last.length - start.offset};
   }
 
-  // Items between commas, up to and including `close`.
+  // Items between commas, up to and including `close`. Returns whether a comma follows the last.
   template <typename Item>
-  void list(std::string_view close, const Item& item) {
+  bool list(std::string_view close, const Item& item) {
+    bool comma = false;
     while (!accept(close)) {
       item();
-      if (!accept(",") && peek().text != close) {
+      comma = accept(",");
+      if (!comma && peek().text != close) {
         expected(fmt::format("`,` or `{}`", close), "separate the items and close the list");
       }
     }
+    return comma;
   }
 
-  void check_count(size_t count, size_t limit, Span span, std::string_view things) const {
-    if (count <= limit) return;
-    fail_at(source_, span, fmt::format("{} {} are too many", count, things),
-            fmt::format("the limit is {}", limit));
+  std::vector<Identifier> identifiers(std::string_view close, std::string_view remedy) {
+    std::vector<Identifier> names;
+    list(close, [&] { names.push_back(identifier(remedy)); });
+    return names;
   }
 
   // Declarations.
 
-  FunctionSyntax function() {
+  FunctionSyntax function(Span start) {
     FunctionSyntax function{identifier(kFunctionForm)};
     expect("(", kFunctionForm);
-    list(")", [&] { function.parameters.push_back(identifier(kFunctionForm)); });
+    list(")", [&] { function.parameters.push_back(formal()); });
     const bool block = accept("{");
-    while (block && accept("let")) {
-      LetSyntax local{identifier(kFunctionForm)};
-      expect("=", kFunctionForm);
-      local.body = expression();
-      function.locals.push_back(std::move(local));
-      accept(";");
-    }
+    while (block && accept("let")) function.locals.push_back(let(kFunctionForm));
     expect(block ? "return" : "=", kFunctionForm);
     function.result = expression();
     accept(";");
     if (block) expect("}", kFunctionForm);
+    function.text = since(start);
     return function;
   }
 
-  KernelSyntax kernel() {
+  Formal formal() {
+    Formal formal{identifier(kFunctionForm)};
+    formal.kind = accept("[") ? Formal::Indexed : accept("(") ? Formal::Function : Formal::Scalar;
+    if (formal.kind == Formal::Scalar) return formal;
+    formal.arity = identifiers(formal.kind == Formal::Indexed ? "]" : ")", kFunctionForm).size();
+    return formal;
+  }
+
+  KernelSyntax kernel(Span start) {
     KernelSyntax kernel{identifier(kKernelForm)};
-    dyn_names_ = &kernel.dyn_names;
-    if (accept("<")) list(">", [&] { kernel.generics.push_back(size_name()); });
+    kernel.summary = comment_above(source_, kernel.name.span);
+    if (accept("=")) {
+      kernel.base = identifier(kVariantForm);
+      expect("(", kVariantForm);
+      list(")", [&] { kernel.settings.push_back(setting(kVariantForm)); });
+    } else {
+      signature(kernel);
+      expect("{", kKernelForm);
+      while (!accept("}")) statement(kernel);
+    }
+    kernel.text = since(start);
+    return kernel;
+  }
+
+  void signature(KernelSyntax& kernel) {
+    in_signature_ = true;
+    if (accept("<")) {
+      kernel.generics_end_in_comma = list(">", [&] { kernel.generics.push_back(size_name()); });
+    }
     expect("(", kKernelForm);
-    list(")", [&] {
-      kernel.parameters.push_back(parameter(accept("inout") ? Role::InOut : Role::Input));
-    });
+    kernel.inputs_end_in_comma = list(")", [&] { kernel.parameters.push_back(input()); });
     if (accept("->")) {
       expect("(", kKernelForm);
       list(")", [&] { kernel.parameters.push_back(parameter(Role::Output)); });
     }
-    check_count(kernel.parameters.size(), kMaxParameters, kernel.name.span, "parameters");
+    check_count(source_, kernel.parameters.size(), kMaxParameters, kernel.name.span, "parameters");
+    while (peek().text == "option" || peek().text == "let") {
+      const bool is_let = tokens_[next_++].text == "let";
+      kernel.options.push_back(setting(kOptionForm));
+      kernel.options.back().is_let = is_let;
+    }
     for (bool more = accept("requires"); more; more = accept(",") || accept("requires")) {
       kernel.requirements.push_back(expression());
     }
     kernel.declaration = since(kernel.name.span);
-    dyn_names_ = nullptr;
-
-    expect("{", kKernelForm);
-    while (!accept("}")) statement(kernel);
-    return kernel;
+    in_signature_ = false;
   }
 
   Identifier size_name() {
     const bool dyn = peek().text == "dyn";
-    if (dyn && dyn_names_ == nullptr) {
+    if (dyn && !in_signature_) {
       fail_at(source_, peek().span, "`dyn` belongs in a kernel's signature", "remove it here");
     }
     accept("dyn");
     Identifier name = identifier(dyn ? "write `dyn` just before a size's name" : kKernelForm);
-    if (dyn) dyn_names_->push_back(name);
+    name.is_dyn = dyn;
     return name;
+  }
+
+  // `optional` is no keyword: only another name after it gives it a meaning.
+  ParameterSyntax input() {
+    const bool is_optional = peek(1).kind == Token::Name && accept("optional");
+    ParameterSyntax input = parameter(accept("inout") ? Role::InOut : Role::Input);
+    input.is_optional = is_optional;
+    return input;
   }
 
   ParameterSyntax parameter(Role role) {
     ParameterSyntax parameter{identifier(kParameterForm), role};
     expect(":", kParameterForm);
-    parameter.type = identifier(kParameterForm);
-    if (accept("[")) parameter.shape = expressions("]");
-    check_count(parameter.shape.size(), kMaxRank, parameter.name.span, "axes");
+    if (peek().text == "if") {
+      parameter.type = expression();
+    } else {
+      const Identifier type = identifier(kParameterForm);
+      parameter.type = {accept("[") ? Expr::Index : Expr::Name, type.text, type.span};
+      if (parameter.type.kind == Expr::Index) parameter.type.operands = expressions("]");
+    }
     return parameter;
   }
 
+  Setting setting(std::string_view remedy) {
+    Setting setting{identifier(remedy)};
+    expect("=", remedy);
+    const Span start = peek().span;
+    const bool is_list = !in_signature_ && accept("[");
+    setting.value = is_list ? node(Expr::List, "", start, expressions("]")) : expression();
+    return setting;
+  }
+
+  LetSyntax let(std::string_view remedy) {
+    LetSyntax let{identifier(remedy)};
+    if (accept("[")) let.parameters = identifiers("]", remedy);
+    check_count(source_, let.parameters.size(), kMaxRank, let.name.span, "axes");
+    expect("=", remedy);
+    let.body = expression();
+    let.has_semicolon = accept(";");
+    return let;
+  }
+
   void statement(KernelSyntax& kernel) {
-    if (accept("let")) {
-      LetSyntax let{identifier(kStatementForm)};
-      if (accept("[")) list("]", [&] { let.parameters.push_back(identifier(kStatementForm)); });
-      check_count(let.parameters.size(), kMaxRank, let.name.span, "axes");
-      expect("=", kStatementForm);
-      let.body = expression();
-      kernel.lets.push_back(std::move(let));
-    } else {
-      if (peek().kind != Token::Name) expected("a let, a store or `}`", kStatementForm);
-      const Identifier name = identifier(kStatementForm);
-      StoreSyntax store{.lets_above = kernel.lets.size()};
-      store.target =
-          node(Expr::Index, name.text, name.span, accept("[") ? expressions("]") : operands());
-      expect("=", kStatementForm);
-      store.value = expression();
-      if (accept("where")) store.condition = expression();
-      kernel.stores.push_back(std::move(store));
-    }
-    accept(";");
+    const Span start = peek().span;
+    if (accept("let")) return kernel.lets.push_back(let(kStatementForm));
+    if (accept("fn")) return kernel.functions.push_back(function(start));
+    if (peek().kind != Token::Name) expected("a let, a store or `}`", kStatementForm);
+    const Identifier name = identifier(kStatementForm);
+    StoreSyntax store{.lets_above = kernel.lets.size()};
+    store.target =
+        node(Expr::Index, name.text, name.span, accept("[") ? expressions("]") : operands());
+    expect("=", kStatementForm);
+    store.value = expression();
+    if (accept("where")) store.condition = expression();
+    store.has_semicolon = accept(";");
+    kernel.stores.push_back(std::move(store));
   }
 
   // Expressions.
@@ -226,7 +250,10 @@ class Parser {
 
   Expr node(Expr::Kind kind, std::string_view text, Span start, std::vector<Expr> parts) const {
     Expr expr{kind, std::string(text), since(start), std::move(parts)};
-    for (const Expr& operand : expr.operands) expr.depth = std::max(expr.depth, operand.depth + 1);
+    for (const Expr& operand : expr.operands) {
+      expr.depth = std::max(expr.depth, operand.depth + 1);
+      expr.has_hole |= operand.has_hole;
+    }
     check_nesting(expr.depth, tokens_[next_ - 1].span);
     return expr;
   }
@@ -237,20 +264,32 @@ class Parser {
     return items;
   }
 
+  std::vector<Expr> indices() {
+    std::vector<Expr> items;
+    list("]", [&] {
+      const Span span = peek().span;
+      items.push_back(accept(":") ? Expr{.kind = Expr::Hole, .span = span, .has_hole = true}
+                                  : expression());
+    });
+    return items;
+  }
+
   // An expression whose operators bind at least as tightly as `loosest`.
   Expr expression(int loosest = Or) {
     const Span start = peek().span;
     check_nesting(++nesting_, start);
     Expr left = operand();
     std::optional<Precedence> previous;
-    for (auto level = precedence_of(peek()); level && *level >= loosest;
-         level = precedence_of(peek())) {
+    for (auto level = precedence_of(peek().text); level && *level >= loosest;
+         level = precedence_of(peek().text)) {
+      const Span before = tokens_[next_ - 1].span;
       const Token& symbol = tokens_[next_++];
       if (level == Compare && previous == Compare) {
         fail_at(source_, symbol.span, "comparisons don't chain", "write a <= b and b < c");
       }
       left =
           node(Expr::Binary, symbol.text, start, operands(std::move(left), expression(*level + 1)));
+      left.is_tight = symbol.span.offset == before.offset + before.length;
       previous = level;
     }
     --nesting_;
@@ -273,11 +312,13 @@ class Parser {
     if (!accept("(")) expected("a value", "write a number, a name, an element or a call");
     Expr inner = expression();
     expect(")", "close the bracket");
+    ++inner.brackets;
     return inner;
   }
 
   Expr literal(Expr::Kind kind, int64_t value) {
-    return {.kind = kind, .span = tokens_[next_++].span, .value = value};
+    const Token& token = tokens_[next_++];
+    return {.kind = kind, .text = std::string(token.text), .span = token.span, .value = value};
   }
 
   Expr conditional(Span start) {
@@ -291,8 +332,10 @@ class Parser {
 
   Expr named() {
     const Identifier name = size_name();
-    if (accept("[")) return node(Expr::Index, name.text, name.span, expressions("]"));
-    if (!accept("(")) return {Expr::Name, name.text, name.span};
+    if (accept("[")) return node(Expr::Index, name.text, name.span, indices());
+    if (!accept("(")) {
+      return {.kind = Expr::Name, .text = name.text, .span = name.span, .is_dyn = name.is_dyn};
+    }
     if (starts_reduction(name.text)) return reduction(name);
     return node(Expr::Call, name.text, name.span, expressions(")"));
   }
@@ -328,7 +371,7 @@ class Parser {
   std::vector<Token> tokens_;
   size_t next_ = 0;
   int nesting_ = 0;
-  std::vector<Identifier>* dyn_names_ = nullptr;  // Set while a signature is being read.
+  bool in_signature_ = false;
 };
 
 }  // namespace

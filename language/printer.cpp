@@ -5,6 +5,7 @@
 
 #include "language/ir.h"
 #include "support/error.h"
+#include "support/ieee_arithmetic.h"
 
 namespace isobit::language {
 namespace {
@@ -26,6 +27,7 @@ std::string_view type_name(Type type) {
 std::string constant_text(const Node& node) {
   if (node.type.kind == Type::Int) return std::to_string(node.value);
   if (node.type.kind == Type::Bool) return node.value != 0 ? "true" : "false";
+  const IeeeArithmetic ieee;
   const auto number = std::bit_cast<float>(static_cast<uint32_t>(node.value));
   // The shortest decimal that reads back tells all floats apart, except NaNs.
   if (node.type.kind == Type::Float && !__builtin_isnan(number)) return fmt::format("{}f", number);

@@ -1,8 +1,11 @@
 #include "language/resolve.h"
 
 #include <set>
+#include <span>
+#include <utility>
 
 #include "language/builtins.h"
+#include "language/library.h"
 #include "language/spelling.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -11,18 +14,25 @@ namespace isobit::language {
 namespace {
 
 struct Symbol {
-  enum Kind : uint8_t { Value, Type, Let, Input, InOut, Output } kind = Value;
-  size_t rank = 0;
+  enum Kind : uint8_t { Value, Type, Function, Let, Input, InOut, Output } kind = Value;
+  size_t rank = 0;  // Of a Function, its number of arguments.
 };
 
 class Resolver {
  public:
   Resolver(const Source& source, const Library& library) : source_(source), library_(library) {}
 
-  void function(const FunctionSyntax& function) {
+  void function(FunctionSyntax& function) {
     function_ = &function;
-    for (const Identifier& parameter : function.parameters) define(parameter, {});
-    for (const LetSyntax& local : function.locals) let(local);
+    for (const Formal& formal : function.parameters) {
+      define(formal.name,
+             {formal.kind == Formal::Function ? Symbol::Function : Symbol::Value, formal.arity});
+      function.is_scalar &= formal.kind == Formal::Scalar;
+    }
+    for (const LetSyntax& local : function.locals) {
+      let(local);
+      function.is_scalar &= local.parameters.empty();
+    }
     check(function.result);
   }
 
@@ -34,7 +44,7 @@ class Resolver {
       const auto kind = parameter.role == Role::Input   ? Symbol::Input
                         : parameter.role == Role::InOut ? Symbol::InOut
                                                         : Symbol::Output;
-      define(parameter.name, {kind, parameter.shape.size()});
+      define(parameter.name, {kind, parameter.shape().size()});
     }
     for (const Expr& requirement : kernel.requirements) check(requirement);
 
@@ -73,7 +83,7 @@ class Resolver {
       fail_at(source_, target.span, fmt::format("`{}` is written twice", target.text),
               "write it in one store, choosing its value with `if`");
     }
-    check_rank(target, symbol);
+    check_rank(source_, target, target.span, symbol.rank);
     for (const Expr& index : target.operands) find_variables(index, store.variables);
     if (symbol.kind == Symbol::Output) check_covers_output(store);
     for (const Expr& index : target.operands) check(index);
@@ -125,7 +135,8 @@ class Resolver {
   }
 
   Symbol look_up(const Expr& use) const {
-    if (const auto found = scope_.find(use.text); found != scope_.end()) return found->second;
+    const auto found = scope_.find(use.text);
+    if (found != scope_.end() && use.home == nullptr) return found->second;
     std::vector<std::string_view> known;
     known.reserve(scope_.size());
     for (const auto& entry : scope_) known.push_back(entry.first);
@@ -138,26 +149,21 @@ class Resolver {
             suggest(use.text, known, remedy));
   }
 
-  void check_rank(const Expr& use, Symbol symbol) const {
-    if (use.operands.size() == symbol.rank) return;
-    fail_at(
-        source_, use.span,
-        fmt::format("`{}` has {}, but is given {}", use.text, count_of(symbol.rank, "axis", "axes"),
-                    count_of(use.operands.size(), "index", "indices")),
-        "give it one index for each axis");
-  }
-
   void check_read(const Expr& use) const {
     const Symbol symbol = look_up(use);
     if (symbol.kind == Symbol::Type) {
       fail_at(source_, use.span, fmt::format("`{}` is a type, not a value", use.text),
               fmt::format("to cast, write {}(value)", use.text));
     }
+    if (symbol.kind == Symbol::Function) {
+      fail_at(source_, use.span, fmt::format("`{}` is a function, not a value", use.text),
+              fmt::format("call it, as in {}(value)", use.text));
+    }
     if (symbol.kind == Symbol::Output) {
       fail_at(source_, use.span, fmt::format("the output `{}` can't be read", use.text),
               "name the value with `let`, and use that in both places");
     }
-    check_rank(use, symbol);
+    check_rank(source_, use, use.span, symbol.rank);
   }
 
   [[noreturn]] void unknown_function(const Expr& call) const {
@@ -170,27 +176,30 @@ class Resolver {
       if (builtin.arity == call.operands.size()) known.push_back(builtin.name);
     }
     for (const DTypeInfo& info : kDTypes) known.push_back(info.name);
-    for (const Library* library = &library_; library != nullptr; library = library->prelude.get()) {
-      for (const auto& [name, function] : library->functions) {
-        if (find_function(library_, name).function != nullptr) known.push_back(name);
-      }
-    }
+    std::ranges::copy(function_names(library_), std::back_inserter(known));
     const auto spelt = parse_dtype(call.text);
     fail_at(source_, call.span, problem,
             suggest(spelt ? name_of(*spelt) : call.text, known, "define it with `fn`"));
   }
 
-  size_t arity_of(const Expr& call) const {
-    const auto symbol = scope_.find(call.text);
-    const bool is_type = symbol != scope_.end() && symbol->second.kind == Symbol::Type;
-    if (is_type) return 1;
-    const Callee callee = find_function(library_, call.text);
+  // The parameters of what `call` names, which may also be a function that is passed by name.
+  std::span<const Formal> formals_of(const Expr& call) {
+    const auto scalars = [&](size_t count) -> std::span<const Formal> {
+      return scalars_.try_emplace(count, count).first->second;
+    };
+    const auto symbol = call.home == nullptr ? scope_.find(call.text) : scope_.end();
+    if (symbol != scope_.end()) {
+      if (symbol->second.kind == Symbol::Type) return scalars(1);
+      if (symbol->second.kind == Symbol::Function) return scalars(symbol->second.rank);
+    }
+    const Callee callee = find_function(call.home != nullptr ? *call.home : library_, call.text);
     if (callee.function == nullptr) {
-      if (dtype_named(call.text)) return 1;
-      if (const Builtin* builtin = find_builtin(call.text)) return builtin->arity;
+      if (dtype_named(call.text)) return scalars(1);
+      if (const Builtin* builtin = find_builtin(call.text)) return scalars(builtin->arity);
       unknown_function(call);
     }
-    if (function_ != nullptr && callee.library == &library_ &&
+    if (function_ == nullptr) return callee.function->parameters;
+    if (callee.library == &library_ &&
         callee.function->name.span.offset >= function_->name.span.offset) {
       fail_at(source_, call.span,
               callee.function == function_
@@ -198,16 +207,24 @@ class Resolver {
                   : fmt::format("`{}` is defined below its caller", call.text),
               "functions are inlined, so there is no recursion: each calls only those above it");
     }
-    return callee.function->parameters.size();
+    function_->is_scalar &= is_left_to_lowering(callee, library_);
+    return callee.function->parameters;
   }
 
-  void check_call(const Expr& call) const {
-    const size_t arity = arity_of(call);
-    if (call.operands.size() == arity) return;
-    fail_at(source_, call.span,
-            fmt::format("`{}` takes {}, but is given {}", call.text,
-                        count_of(arity, "argument", "arguments"), call.operands.size()),
-            call.operands.size() < arity ? "add what is missing" : "remove the rest");
+  void check_call(const Expr& call) {
+    const std::span<const Formal> formals = formals_of(call);
+    check_arity(source_, call, call.span, formals.size());
+    for (size_t i = 0; i < formals.size(); ++i) {
+      const Expr& argument = call.operands[i];
+      check_argument(source_, formals[i], argument, argument.span);
+      if (formals[i].kind == Formal::Function) {
+        formals_of(argument);
+        continue;
+      }
+      const bool outer = std::exchange(in_slice_, in_slice_ || formals[i].kind == Formal::Indexed);
+      check(argument);
+      in_slice_ = outer;
+    }
   }
 
   void check_reduction(const Expr& reduction) {
@@ -224,19 +241,25 @@ class Resolver {
 
   void check(const Expr& expr) {
     if (expr.kind == Expr::Reduce) return check_reduction(expr);
-    if (expr.kind == Expr::Name || expr.kind == Expr::Index) check_read(expr);
-    if (expr.kind == Expr::Call) check_call(expr);
+    if (expr.kind == Expr::Call) return check_call(expr);
+    if (is_read(expr)) check_read(expr);
+    if (expr.kind == Expr::Hole && !in_slice_) {
+      fail_at(source_, expr.span, "a slice isn't a value",
+              "give an index, or pass the slice to a function that takes one, as fn f(x[i]) does");
+    }
     for (const Expr& operand : expr.operands) check(operand);
   }
 
   const Source& source_;
   const Library& library_;
-  const FunctionSyntax* function_ = nullptr;
+  FunctionSyntax* function_ = nullptr;
+  bool in_slice_ = false;
   std::map<std::string, Symbol, std::less<>> scope_;
   std::set<std::string_view> written_;
+  std::map<size_t, std::vector<Formal>> scalars_;  // By their number.
 };
 
-// Reductions and shapes give these a meaning of their own, and with_constant() writes `from_bits`.
+// Reductions and shapes give these a meaning of their own, and a constant input becomes `from_bits`.
 // The list can't grow: a released program may have a function of any other name.
 bool is_reserved(std::string_view name) {
   constexpr std::string_view kReserved[] = {"dot", "fold", "from_bits", "max", "min", "sum", "top"};
@@ -245,35 +268,55 @@ bool is_reserved(std::string_view name) {
 
 }  // namespace
 
-std::shared_ptr<const Library> resolve(const Source& source, std::vector<FunctionSyntax> functions,
-                                       std::shared_ptr<const Library> prelude) {
-  auto library = std::make_shared<Library>();
-  library->prelude = std::move(prelude);
-  std::vector<const FunctionSyntax*> in_order;
+void resolve(const Source& source, std::vector<FunctionSyntax> functions, Library& library) {
+  std::vector<FunctionSyntax*> in_order;
   for (FunctionSyntax& function : functions) {
     const Identifier name = function.name;
-    const auto [entry, fresh] = library->functions.emplace(name.text, std::move(function));
-    if (!fresh || is_reserved(name.text)) {
-      fail_at(source, name.span,
-              fmt::format("`{}` is {}", name.text, fresh ? "built in" : "already defined"),
-              "choose another name");
-    }
+    const auto [entry, fresh] = library.functions.emplace(name.text, std::move(function));
+    check_function_name(source, name, fresh);
     in_order.push_back(&entry->second);
   }
-  for (const FunctionSyntax* function : in_order) Resolver(source, *library).function(*function);
-  return library;
+  for (FunctionSyntax* function : in_order) Resolver(source, library).function(*function);
 }
 
 void resolve(const Source& source, const Signature& signature, KernelSyntax& kernel) {
   Resolver(source, *kernel.library).kernel(signature, kernel);
 }
 
-Callee find_function(const Library& library, std::string_view name) {
-  if (const auto found = library.functions.find(name); found != library.functions.end()) {
-    return {&found->second, &library};
+void check_function_name(const Source& source, const Identifier& name, bool is_new) {
+  if (is_new && !is_reserved(name.text)) return;
+  fail_at(source, name.span,
+          fmt::format("`{}` is {}", name.text, is_new ? "built in" : "already defined"),
+          "choose another name");
+}
+
+void check_arity(const Source& source, const Expr& call, Span place, size_t arity) {
+  if (call.operands.size() == arity) return;
+  fail_at(source, place,
+          fmt::format("`{}` takes {}, but is given {}", call.text,
+                      count_of(arity, "argument", "arguments"), call.operands.size()),
+          call.operands.size() < arity ? "add what is missing" : "remove the rest");
+}
+
+void check_rank(const Source& source, const Expr& use, Span place, size_t rank) {
+  if (use.operands.size() == rank) return;
+  fail_at(source, place,
+          fmt::format("`{}` has {}, but is given {}", use.text, count_of(rank, "axis", "axes"),
+                      count_of(use.operands.size(), "index", "indices")),
+          "give it one index for each axis");
+}
+
+void check_argument(const Source& source, const Formal& formal, const Expr& argument, Span place) {
+  if (formal.kind == Formal::Function && argument.kind != Expr::Name) {
+    fail_at(source, place, fmt::format("`{}` is a function, but this isn't", formal.name.text),
+            "pass the name of a function or of a type");
   }
-  if (library.prelude == nullptr || name.starts_with('_')) return {};
-  return find_function(*library.prelude, name);
+  if (formal.kind == Formal::Indexed && !argument.has_hole) {
+    fail_at(source, place,
+            fmt::format("`{}` has {}, but this is one value", formal.name.text,
+                        count_of(formal.arity, "axis", "axes")),
+            "pass a slice, with `:` for each axis that stays open, as in x[t, :]");
+  }
 }
 
 }  // namespace isobit::language

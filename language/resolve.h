@@ -1,7 +1,6 @@
 // Checks that every name is defined and is used as what it is. It needs no types or sizes.
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include "isobit/signature.h"
@@ -10,19 +9,17 @@
 
 namespace isobit::language {
 
-// A function may call those above it and the prelude's, so there is no recursion.
-std::shared_ptr<const Library> resolve(const Source& source, std::vector<FunctionSyntax> functions,
-                                       std::shared_ptr<const Library> prelude);
+// Adds a source's functions to its library. Each may call those above it, the imported ones and the
+// prelude's, so there is no recursion.
+void resolve(const Source& source, std::vector<FunctionSyntax> functions, Library& library);
 
-// Also finds each store's variables.
+// Checks a kernel that expand() has made, and finds each store's variables.
 void resolve(const Source& source, const Signature& signature, KernelSyntax& kernel);
 
-struct Callee {
-  const FunctionSyntax* function = nullptr;
-  const Library* library = nullptr;  // The one that holds it, where its own calls are looked up.
-};
-
-// A library's own function, else the prelude's, unless that starts with an underscore.
-Callee find_function(const Library& library, std::string_view name);
+// The rules that expand() shares. Each error points at `place`.
+void check_function_name(const Source& source, const Identifier& name, bool is_new);
+void check_arity(const Source& source, const Expr& call, Span place, size_t arity);
+void check_rank(const Source& source, const Expr& use, Span place, size_t rank);
+void check_argument(const Source& source, const Formal& formal, const Expr& argument, Span place);
 
 }  // namespace isobit::language

@@ -4,6 +4,7 @@
 #include "language/lexer.h"
 #include "language/lowering.h"
 #include "language/sizes.h"
+#include "language/unparse.h"
 
 namespace isobit::language {
 namespace {
@@ -31,7 +32,7 @@ Tensor declare_tensor(const ParameterSyntax& parameter, const Bindings& bindings
       fixed ? *fixed : bindings.dtypes.at(tensor.is_index ? tensor.name : parameter.type.text);
 
   std::vector<int64_t> static_shape;
-  for (const Expr& axis : parameter.shape) {
+  for (const Expr& axis : parameter.shape()) {
     const auto line = evaluate_size(program.name, axis, bindings);
     static_shape.push_back(line ? line->offset : 1);
     const NodeId extent = tensor.shape.emplace_back(lowering.extent(axis));
@@ -59,7 +60,8 @@ Program specialize(const Definition& kernel, const Bindings& bindings) {
     lowering.add_tensor(declare_tensor(parameter, statics, lowering, program));
   }
   for (const Expr& condition : syntax.requirements) {
-    require(program, lowering.requirement(condition), text_of(*kernel.source, condition.span),
+    require(program, lowering.requirement(condition),
+            syntax.is_as_written ? text_of(*kernel.source, condition.span) : unparse(condition),
             statics);
   }
   for (const LetSyntax& let : syntax.lets) lowering.add_let(let);

@@ -10,31 +10,42 @@ const std::map<std::string_view, std::string_view>& templates();
 namespace isobit::templates {
 namespace {
 
-constexpr std::string_view kKernelFolder = "kernels/";
-constexpr std::string_view kKernelSuffix = ".kern";
+constexpr std::string_view kSuffix = ".kern";
 constexpr std::string_view kActivationSuffix = "_and_mul";
 
-}  // namespace
-
-std::string_view file(std::string_view path) { return embedded::templates().at(path); }
-
-std::vector<std::string_view> kernel_names() {
+std::vector<std::string_view> names_in(std::string_view folder) {
   std::vector<std::string_view> names;
   for (const auto& entry : embedded::templates()) {
     std::string_view path = entry.first;
-    if (!path.starts_with(kKernelFolder)) continue;
-    path.remove_prefix(kKernelFolder.size());
-    path.remove_suffix(kKernelSuffix.size());
+    if (!path.starts_with(folder)) continue;
+    path.remove_prefix(folder.size());
+    path.remove_suffix(kSuffix.size());
     names.push_back(path);
   }
   return names;
 }
 
-std::optional<std::string_view> kernel_source(std::string_view name) {
+std::optional<std::string_view> source_in(std::string_view folder, std::string_view name) {
   const auto& files = embedded::templates();
-  const auto found = files.find(std::string(kKernelFolder).append(name).append(kKernelSuffix));
+  const auto found = files.find(std::string(folder).append(name).append(kSuffix));
   if (found == files.end()) return std::nullopt;
   return found->second;
+}
+
+}  // namespace
+
+std::string_view file(std::string_view path) { return embedded::templates().at(path); }
+
+std::vector<std::string_view> kernel_names() { return names_in("kernels/"); }
+
+std::optional<std::string_view> kernel_source(std::string_view name) {
+  return source_in("kernels/", name);
+}
+
+std::vector<std::string_view> functions_names() { return names_in("functions/"); }
+
+std::optional<std::string_view> functions_source(std::string_view name) {
+  return source_in("functions/", name);
 }
 
 std::vector<std::string_view> activation_names() {

@@ -14,6 +14,10 @@ std::string_view file(std::string_view path);
 std::vector<std::string_view> kernel_names();
 std::optional<std::string_view> kernel_source(std::string_view name);
 
+// A file of functions that a source may import as NAME is functions/NAME.kern.
+std::vector<std::string_view> functions_names();
+std::optional<std::string_view> functions_source(std::string_view name);
+
 // An activation NAME is the shipped kernel NAME_and_mul. docs/operations.md gives its form.
 std::vector<std::string_view> activation_names();
 std::optional<std::string_view> activation_source(std::string_view name);

@@ -67,7 +67,7 @@ enum isobit_moe_scales {
 /* A variant of the mixture-of-experts layer. All zeros give the shipped `moe`. The scales, the map
  * and the biases each add their inputs, in that order, after those of `moe`. */
 typedef struct isobit_moe_options {
-  const char* activation;  /* The NAME of a shipped NAME_and_mul. Null means "silu". */
+  const char* activation;  /* One that fused_experts.kern lists. Null means "silu". */
   int32_t weight_on_input; /* If not 0, the routing weight scales the expert's input. */
   int32_t weights_dtype;   /* Of the routing weights. */
   int32_t scales;          /* An isobit_moe_scales. */
@@ -79,6 +79,13 @@ typedef struct isobit_moe_options {
   int32_t has_w2_bias; /* [E, H] */
   int32_t w2_bias_dtype;
 } isobit_moe_options;
+
+/* An option that a kernel's text declares, or one of its tensors. The value is one word of kernel
+ * text: "7.0", "true", "gelu" or "bf16". */
+typedef struct isobit_option {
+  const char* name;
+  const char* value;
+} isobit_option;
 
 /* A kernel and all that has been compiled for it. Make one and keep it. */
 typedef struct isobit_kernel isobit_kernel;
@@ -98,6 +105,10 @@ isobit_status isobit_kernel_from_source(const char* text, const char* name, isob
 /* The layer that Python's fused_experts runs and that `isobit tune --model` tunes. */
 isobit_status isobit_kernel_moe(const isobit_moe_options* options, isobit_kernel** kernel);
 
+/* The same with `count` more of the options that fused_experts.kern declares. */
+isobit_status isobit_kernel_moe_with(const isobit_moe_options* options, const isobit_option* more,
+                                     size_t count, isobit_kernel** kernel);
+
 /* Launches that are queued, or captured in a graph, stay valid. Null is allowed. */
 void isobit_kernel_free(isobit_kernel* kernel);
 
@@ -109,6 +120,10 @@ isobit_status isobit_kernel_bind_dtype(isobit_kernel* kernel, const char* name, 
  * kernel must be the only one in its text. `isobit tune --model` tunes `route` with its `scale`
  * bound so, and with its `bias` bound to 0 if the model has none. */
 isobit_status isobit_kernel_bind_constant(isobit_kernel* kernel, const char* input, float value);
+
+/* Sets `count` of the kernel's options, which may change its parameters. */
+isobit_status isobit_kernel_bind_options(isobit_kernel* kernel, const isobit_option* options,
+                                         size_t count);
 
 /* The declaration, on one line. Valid until the kernel is bound or freed. */
 const char* isobit_kernel_signature(const isobit_kernel* kernel);

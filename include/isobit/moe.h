@@ -1,4 +1,4 @@
-// The text of the shipped `moe` and `moe_fp8` kernels under the options that real models need.
+// The text of the shipped `fused_experts` kernel under the options that a model needs.
 // Calls and `isobit tune --model` both get it here, so that they meet at the same table entries.
 #pragma once
 
@@ -6,6 +6,7 @@
 #include <string>
 
 #include "isobit/dtype.h"
+#include "isobit/options.h"
 
 namespace isobit {
 
@@ -17,7 +18,7 @@ enum class MoeScales : uint8_t {
 };
 
 struct MoeOptions {
-  // Any NAME of a shipped NAME_and_mul. Gate and up rows lie as that kernel's columns do.
+  // One of those that fused_experts.kern lists.
   std::string activation = "silu";
   bool weight_on_input = false;  // The routing weight scales the expert's input, not its output.
   DType weights = DType::F32;    // Of the routing weights.
@@ -33,11 +34,15 @@ struct MoeOptions {
   std::optional<DType> w1_bias;  // [E, 2*I]
   std::optional<DType> w2_bias;  // [E, H]
 
+  // Any other option that fused_experts.kern declares, as in {{"interleaved", true}}.
+  Options more;
+
   friend bool operator==(const MoeOptions&, const MoeOptions&) = default;
 };
 
-// With the default options, or with E4M3 codes alone, a shipped kernel's. Throws for an unknown
-// activation, or codes of another dtype.
+// A plain kernel, with every choice made and every function written out. With the default options
+// it is the shipped `moe`, and with E4M3 codes alone `moe_fp8`. Throws ErrorKind::Argument for an
+// option or a value that the layer doesn't take.
 std::string moe_source(const MoeOptions& options);
 
 }  // namespace isobit

@@ -1,17 +1,19 @@
 // isobit._core: the public C++ API and the dispatcher, as _core.pyi declares them.
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
 #include "dispatcher.h"
-#include "isobit/constants.h"
 #include "isobit/moe.h"
+#include "isobit/route.h"
 #include "isobit/system.h"
 #include "isobit/tuning.h"
 
@@ -169,14 +171,19 @@ void bind_sources(nb::module_& module) {
       "moe_source",
       [](const std::string& activation, bool weight_on_input, const std::string& weights,
          const Name& codes, MoeScales scales, const std::string& scale_dtype, bool expert_map,
-         const Name& w1_bias, const Name& w2_bias) {
+         const Name& w1_bias, const Name& w2_bias, const Options& more) {
         return moe_source({activation, weight_on_input, dtype_named(weights), kDTypeOf(codes),
                            scales, dtype_named(scale_dtype), expert_map, kDTypeOf(w1_bias),
-                           kDTypeOf(w2_bias)});
+                           kDTypeOf(w2_bias), more});
       },
       "activation"_a, "weight_on_input"_a, "weights"_a, "codes"_a.none(), "scales"_a,
-      "scale_dtype"_a, "expert_map"_a, "w1_bias"_a.none(), "w2_bias"_a.none());
-  module.def("with_constant", &with_constant, "source"_a, "input"_a, "value"_a);
+      "scale_dtype"_a, "expert_map"_a, "w1_bias"_a.none(), "w2_bias"_a.none(), "more"_a);
+  module.def("route_kernel", [](int64_t top_k, const std::string& scoring, bool renormalize,
+                                bool has_bias, int64_t groups, int64_t top_groups, double scale,
+                                const Options& more) {
+    return route_kernel({top_k, scoring, renormalize, has_bias, groups, top_groups, scale, more});
+  });
+  module.def("with_options", &with_options);
 }
 
 void bind_system(nb::module_& module) {

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 class CompileError(ValueError): ...
@@ -58,6 +58,8 @@ class Dispatcher:
     ) -> tuple[Any, ...]: ...
     def tune(self, plan: Plan, tensors: tuple[Any, ...], /) -> dict[str, Any]: ...
 
+_Options = Mapping[str, bool | int | float | str | Sequence[str]]
+
 class MoeScales(enum.Enum):
     BLOCK = 0
     CHANNEL = 1
@@ -73,8 +75,20 @@ def moe_source(
     expert_map: bool,
     w1_bias: str | None,
     w2_bias: str | None,
+    more: _Options,
 ) -> str: ...
-def with_constant(source: str, input: str, value: float) -> str: ...
+def route_kernel(
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    has_bias: bool,
+    groups: int,
+    top_groups: int,
+    scale: float,
+    more: _Options,
+    /,
+) -> Kernel: ...
+def with_options(source: str, options: _Options, name: str, /) -> str: ...
 def version() -> str: ...
 def stats() -> dict[str, int]: ...
 def prometheus_stats() -> str: ...

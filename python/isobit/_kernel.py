@@ -8,6 +8,7 @@ from typing import Any
 
 from isobit import _core
 from isobit._frameworks import Tensor
+from isobit._options import values_of
 from isobit._planning import Call, Layout, TuningResult, dispatch
 
 Bindings = tuple[tuple[str, int | str], ...]
@@ -43,6 +44,14 @@ class Kernel:
     def __reduce__(self) -> tuple[Any, ...]:
         # Engines deep-copy their modules, and pickle them for worker processes.
         return kernel, (self.source, self.name)
+
+    def with_options(self, /, **options: Any) -> "Kernel":
+        """The kernel with some of the options that its text declares set, as in `limit=7.0`.
+
+        A tensor's name takes a dtype, a number to compile in, or whether an optional one is given.
+        """
+        values = values_of(options.items())
+        return kernel(_core.with_options(self.source, values, self.name), self.name)
 
     def __call__(self, *inputs: Tensor, out: Any = None, **bindings: Any) -> Any:
         tensors = self._tensors(inputs, out)

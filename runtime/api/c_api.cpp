@@ -93,6 +93,17 @@ isobit_tensor to_tensor(const TensorView& view) {
   return tensor;
 }
 
+Options to_options(const isobit_option* given, size_t count) {
+  Options options;
+  for (size_t i = 0; i < count; ++i) {
+    const char* name = required(required(given, "options")[i].name, "name");
+    if (!options.emplace(name, required(given[i].value, "value")).second) {
+      fail(ErrorKind::Argument, "the option '{}' is given twice", name);
+    }
+  }
+  return options;
+}
+
 MoeOptions to_options(const isobit_moe_options& given) {
   MoeOptions options{.weight_on_input = given.weight_on_input != 0,
                      .weights = to_dtype(given.weights_dtype),
@@ -153,8 +164,15 @@ isobit_status isobit_kernel_from_source(const char* text, const char* name,
 }
 
 isobit_status isobit_kernel_moe(const isobit_moe_options* options, isobit_kernel** kernel) {
+  return isobit_kernel_moe_with(options, nullptr, 0, kernel);
+}
+
+isobit_status isobit_kernel_moe_with(const isobit_moe_options* options, const isobit_option* more,
+                                     size_t count, isobit_kernel** kernel) {
   return guarded([&] {
-    hand_over(Kernel::from_source(moe_source(to_options(*required(options, "options")))), kernel);
+    MoeOptions all = to_options(*required(options, "options"));
+    all.more = to_options(more, count);
+    hand_over(Kernel::from_source(moe_source(all)), kernel);
   });
 }
 
@@ -173,6 +191,16 @@ isobit_status isobit_kernel_bind_constant(isobit_kernel* kernel, const char* inp
     const Kernel& old = kernel_of(kernel);
     const std::string text = with_constant(old.source(), required(input, "input"), value);
     kernel->kernel = Kernel::from_source(text).with_bindings(old.bindings());
+  });
+}
+
+isobit_status isobit_kernel_bind_options(isobit_kernel* kernel, const isobit_option* options,
+                                         size_t count) {
+  return guarded([&] {
+    const Kernel& old = kernel_of(kernel);
+    const std::string& name = old.signature().name;
+    const std::string text = with_options(old.source(), to_options(options, count), name);
+    kernel->kernel = Kernel::from_source(text, name).with_bindings(old.bindings());
   });
 }
 

@@ -76,7 +76,7 @@ Allocator::~Allocator() = default;
 
 Kernel Kernel::from_source(std::string_view text, std::string_view name, std::string_view origin) {
   auto kernels =
-      language::parse({std::string(origin), std::string(text)}, templates::file("prelude.kern"));
+      language::parse({std::string(origin), std::string(text)});
   return Kernel(std::make_shared<runtime::KernelState>(pick(std::move(kernels), name, origin),
                                                        Bindings(), std::nullopt));
 }

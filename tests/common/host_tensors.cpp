@@ -6,12 +6,11 @@
 #include "language/definition.h"
 #include "support/error.h"
 #include "support/float16.h"
-#include "templates/templates.h"
 
 namespace isobit::testing {
 
 language::Program program_from(const std::string& text, const Bindings& bindings) {
-  return specialize(language::parse({"<source>", text}, templates::file("prelude.kern")).front(),
+  return specialize(language::parse({"<source>", text}).front(),
                     bindings);
 }
 

@@ -54,7 +54,7 @@ uint64_t random_element(std::mt19937_64& random, const language::Tensor& tensor,
 
 language::Definition parse_kernel(std::string_view kernel) {
   const std::string_view text = templates::kernel_source(kernel).value_or(kernel);
-  return language::parse({"<test>", std::string(text)}, templates::file("prelude.kern")).front();
+  return language::parse({"<test>", std::string(text)}).front();
 }
 
 Bindings parse_bindings(std::string_view text) {

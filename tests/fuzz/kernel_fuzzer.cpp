@@ -7,7 +7,6 @@
 #include "language/definition.h"
 #include "support/files.h"
 #include "support/text.h"
-#include "templates/templates.h"
 #include "tests/fuzz/harness.h"
 
 namespace isobit::testing {
@@ -66,7 +65,7 @@ std::string with_new_operand(std::string text, std::minstd_rand& random) {
 
 void fuzz(std::string_view input) {
   const language::Source source{"<input>", decode_text(input, "<input>")};
-  for (const auto& kernel : language::parse(source, templates::file("prelude.kern"))) {
+  for (const auto& kernel : language::parse(source)) {
     const Signature& signature = kernel.signature;
     accepts([&] { plan(kernel, bind_all(signature, 1, DType::F32, DType::I32), "host"); });
     accepts([&] { plan(kernel, bind_all(signature, 16, DType::BF16, DType::I32), "sm_90a"); });

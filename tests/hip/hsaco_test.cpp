@@ -5,6 +5,7 @@
 
 #include "codegen/toolchains/amd_tools.h"
 #include "isobit/selftest.h"
+#include "language/unparse.h"
 #include "runtime/calls/specialization.h"
 #include "support/error.h"
 #include "support/files.h"
@@ -113,7 +114,9 @@ void check_case(const Case& item, const Target& target, std::set<std::string>& s
   }
 }
 
-bool has_dot(const Case& item) { return item.kernel.source().find("dot(") != std::string::npos; }
+bool has_dot(const Case& item) {
+  return language::unparse(runtime::definition_of(item.kernel)).find("dot(") != std::string::npos;
+}
 
 // The two architectures take one 16-bit type each, which halves the time.
 void check_shipped(bool with_dot, std::initializer_list<std::pair<const char*, DType>> targets) {

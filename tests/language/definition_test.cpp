@@ -15,7 +15,7 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
 Definition define(std::string_view text) {
-  return parse({"<source>", std::string(text)}, templates::file("prelude.kern")).at(0);
+  return parse({"<source>", std::string(text)}).at(0);
 }
 
 Definition shipped(std::string_view name) { return define(templates::kernel_source(name).value()); }
@@ -62,8 +62,7 @@ TEST(Signature, DescribesTheDeclaration) {
 TEST(Signature, ACastAnywhereMakesItsNameAType) {
   const std::vector<Definition> kernels = parse({"k.kern",
                                                  "kernel k<I, C>(x: f32[N], inout y: f32[N]) {"
-                                                 "  y[I(x[n])] = x[n] where C(x[n]) > 0 }"},
-                                                "");
+                                                 "  y[I(x[n])] = x[n] where C(x[n]) > 0 }"});
   EXPECT_EQ(kernels[0].signature.type_parameters, (std::vector<std::string>{"I", "C"}));
 }
 

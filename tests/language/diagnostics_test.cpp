@@ -13,13 +13,10 @@ namespace isobit::language {
 namespace {
 
 using testing::compile_error;
+using testing::expect_all;
 using ::testing::HasSubstr;
-
-struct Diagnostic {
-  std::string text;
-  std::string_view problem;
-  std::string_view remedy;
-};
+using testing::numbered;
+using testing::repeat;
 
 std::string with_body(std::string_view body) {
   return fmt::format(
@@ -37,32 +34,10 @@ std::string in_place(std::string_view body) {
                      body);
 }
 
-std::string repeat(std::string_view text, int count) {
-  std::string result;
-  for (int i = 0; i < count; ++i) result += text;
-  return result;
-}
-
-// `line` for {0} = 1 to `count`, with {1} one less.
-std::string numbered(std::string_view line, int count) {
-  std::string result;
-  for (int i = 1; i <= count; ++i) result += fmt::format(fmt::runtime(line), i, i - 1) + "\n";
-  return result;
-}
-
-void expect_all(const std::vector<Diagnostic>& diagnostics) {
-  for (const auto& [text, problem, remedy] : diagnostics) {
-    const std::string error = compile_error(text);
-    const size_t first_line = error.find('\n');
-    EXPECT_THAT(error.substr(0, first_line), HasSubstr(problem)) << text.substr(0, 400);
-    EXPECT_THAT(error.substr(error.rfind('\n') + 1), HasSubstr(remedy)) << error;
-  }
-}
-
 TEST(Diagnostics, ShowThePlaceTheLineACaretAndTheRemedy) {
   const Source source{"a.kern", "kernel k(x: f32[4]) -> (y: f32[4]) {\n\ty[i] = sigmiod(x[i])\n}"};
   EXPECT_EQ(testing::error_from(ErrorKind::Compile,
-                                [&] { parse(source, templates::file("prelude.kern")); }),
+                                [&] { parse(source); }),
             "a.kern:2:9: unknown function `sigmiod`\n"
             " 2 |  y[i] = sigmiod(x[i])\n"
             "   |         ^~~~~~~~~~~~~\n"
@@ -282,7 +257,7 @@ TEST(Mutations, GiveAProgramOrAnErrorForTheUser) {
     const size_t from = random() % donor.size();
     text.replace(at, removed, donor.substr(from, random() % 6));
     try {
-      for (const Definition& kernel : parse({"<source>", text}, templates::file("prelude.kern"))) {
+      for (const Definition& kernel : parse({"<source>", text})) {
         Bindings bindings;
         const auto dtype = static_cast<DType>(round % 2 == 0 ? 2 : random() % kDTypes.size());
         for (const auto& name : kernel.signature.type_parameters) bindings.dtypes[name] = dtype;

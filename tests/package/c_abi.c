@@ -98,6 +98,20 @@ static void makes_variants_of_the_moe_layer(void) {
                 "w1_bias: f32[E, 2*I], w2_bias: f16[E, H])") != NULL);
   isobit_kernel_free(moe);
 
+  const isobit_option more[] = {{"interleaved", "true"}, {"interleaved", "sideways"}};
+  EXPECT(isobit_kernel_moe_with(&options, more, 1, &moe) == ISOBIT_OK);
+  isobit_kernel_free(moe);
+  EXPECT_ERROR(isobit_kernel_moe_with(&options, more + 1, 1, &moe), ISOBIT_ARGUMENT_ERROR,
+               "interleaved must be true or false");
+  EXPECT_ERROR(isobit_kernel_moe_with(&options, more, 2, &moe), ISOBIT_ARGUMENT_ERROR, "twice");
+  EXPECT_ERROR(isobit_kernel_moe_with(&options, NULL, 1, &moe), ISOBIT_ARGUMENT_ERROR, "null");
+
+  const isobit_option bias = {"w2_bias", "f16"};
+  EXPECT(isobit_kernel_load("fused_experts", &moe) == ISOBIT_OK);
+  EXPECT(isobit_kernel_bind_options(moe, &bias, 1) == ISOBIT_OK);
+  EXPECT(strstr(isobit_kernel_signature(moe), "index[T, S], w2_bias: f16[E, H])") != NULL);
+  isobit_kernel_free(moe);
+
   options.activation = "unheard_of";
   EXPECT_ERROR(isobit_kernel_moe(&options, &moe), ISOBIT_ARGUMENT_ERROR, "unheard_of");
   options.scales = 99;

@@ -127,8 +127,11 @@ def test_an_expert_stride_past_32_bits():
     assert_same_bits(ops.fused_experts(x, spread, w2, weights, ids), expected)
 
 
-def test_an_activation_may_be_an_enum_of_strings_on_a_first_call():
-    silu, inputs = enum.Enum("Activation", {"SILU": "silu"}, type=str).SILU, moe_inputs(tokens=7)
+@pytest.mark.parametrize(
+    ("members", "base"), [({"SILU": "silu"}, str), ({"X": "silu"}, None), ("SILU", None)]
+)
+def test_an_activation_may_be_an_enum_on_a_first_call(members, base):
+    (silu,), inputs = enum.Enum("Activation", members, type=base), moe_inputs(tokens=7)
     with isobit.tuning():  # It forgets the plans.
         pass
     assert_same_bits(ops.fused_experts(*inputs, activation=silu), ops.fused_experts(*inputs))
@@ -157,6 +160,9 @@ WRONG = {
     "dtype mismatch: topk_weights": {"topk_weights": GOOD["topk_weights"].half()},
     "topk_ids shape mismatch": {"topk_ids": GOOD["topk_ids"][:2]},
     "dtype mismatch: topk_ids": {"topk_ids": GOOD["topk_ids"].short()},
+    "has no option `interleave`; did you mean": {"interleave": True},
+    "interleaved must be true or false": {"interleaved": 2},
+    "interleaved must be a number": {"interleaved": [True]},
     "activation must be": {"activation": "unheard_of"},
     "activation must be .*list": {"activation": ["list"]},
     "global_num_experts": {"expert_map": tensor([0, 1, 2, 3]), "global_num_experts": 8},

@@ -1,3 +1,5 @@
+import enum
+
 import pytest
 import torch
 from helpers import DEVICE, assert_same_bits, launches, randn
@@ -61,6 +63,12 @@ def test_logits_whose_scores_round_alike_keep_their_order(scoring):
     weights, ids = ops.route(torch.tensor(rows, device=DEVICE), 2, scoring=scoring)
     assert ids.tolist() == [[3, 2], [1, 2], [1, 0]]
     assert weights.isfinite().all()
+
+
+def test_the_scoring_may_be_an_enum():
+    logits, scoring = randn(3, 8), enum.Enum("Scoring", {"SIGMOID": "sigmoid"}).SIGMOID
+    expected = ops.route(logits, 2, scoring="sigmoid")
+    assert_same_bits(ops.route(logits, 2, scoring=scoring)[0], expected[0])
 
 
 def test_leading_axes_that_do_not_merge():

@@ -224,24 +224,23 @@ class DiskCache : public WithCache {
     return counter("compiles") - before;
   }
 
-  static codegen::Executable lower(const std::string& value, std::string_view prelude) {
+  static codegen::Executable lower(const std::string& value, const std::string& functions) {
     const auto kernel = language::parse(
-        {"<source>", "kernel k(x: f32[4]) -> (y: f32[4]) { y[n] = f32(" + value + ") }"},
-        prelude)[0];
+        {"<source>", functions + " kernel k(x: f32[4]) -> (y: f32[4]) { y[n] = f32(" + value + ") }"})[0];
     const codegen::Problem problem = runtime::specialize(kernel, {}, host().target()).problem;
     return codegen::lower(problem, codegen::default_schedule(problem, {}));
   }
 };
 
-TEST_F(DiskCache, AChangeToTheSourcePreludeFlagsOrCompilerIsAMiss) {
-  constexpr std::string_view kPrelude = "fn f(x) = x + 1";
-  const codegen::Executable usual = lower("f(x[n])", kPrelude);
+TEST_F(DiskCache, AChangeToTheSourceAFunctionFlagsOrCompilerIsAMiss) {
+  const std::string functions = "fn f(x) = x + 1";
+  const codegen::Executable usual = lower("f(x[n])", functions);
   EXPECT_EQ(compiles_for(usual), 1);
   const int64_t hits = counter("disk_hits");
   EXPECT_EQ(compiles_for(usual), 0);
   EXPECT_EQ(counter("disk_hits"), hits + 1);
 
-  EXPECT_EQ(compiles_for(lower("f(-x[n])", kPrelude)), 1);
+  EXPECT_EQ(compiles_for(lower("f(-x[n])", functions)), 1);
   EXPECT_EQ(compiles_for(lower("f(x[n])", "fn f(x) = x + 2")), 1);
   codegen::Executable changed = usual;
   changed.steps[0].unit.identity += " --a-flag";

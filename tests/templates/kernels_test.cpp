@@ -129,16 +129,17 @@ void gemm(Trial& trial) {
   }
 }
 
-void moe(Trial& trial) {
+// `names` are those of the kernel's tensors, in order.
+void expect_layer(Trial& trial, const std::array<const char*, 6>& names) {
   constexpr int kE = 4;
   constexpr int kH = 40;
   constexpr int kI = 24;
   trial.bind({{"T", 4}, {"S", 2}, {"E", kE}, {"H", kH}, {"I", kI}});
-  const Values x = trial.spread("x", 1);
-  const Values w13 = trial.spread("w13", 1);
-  const Values w2 = trial.spread("w2", 1);
-  const Values weight = trial.spread("weight", 1);
-  const Values expert = trial.set("expert", {0, 3, 2, 2, -1, 1, 4, -2});
+  const Values x = trial.spread(names[0], 1);
+  const Values w13 = trial.spread(names[1], 1);
+  const Values w2 = trial.spread(names[2], 1);
+  const Values weight = trial.spread(names[3], 1);
+  const Values expert = trial.set(names[4], {0, 3, 2, 2, -1, 1, 4, -2});
   // The kernel rounds the activation and each slot's part, by up to half an ulp each.
   const auto rounding = [&](double value) {
     return formulas::ulp(value, trial.dtype()) / 2 + kF32Error * (1 + std::abs(value));
@@ -160,12 +161,19 @@ void moe(Trial& trial) {
   };
   for (const MatrixUnit unit : {MatrixUnit::Portable, MatrixUnit::Hopper}) {
     trial.run(unit);
-    trial.expect_near("y", [&](int i) {
+    trial.expect_near(names[5], [&](int i) {
       const Trial::Bounded first = part(i / kH * 2, i % kH);
       const Trial::Bounded second = part(i / kH * 2 + 1, i % kH);
       return Trial::Bounded{first.value + second.value, first.slack + second.slack};
     });
   }
+}
+
+void moe(Trial& trial) { expect_layer(trial, {"x", "w13", "w2", "weight", "expert", "y"}); }
+
+// tests/python has a formula for each of its options.
+void fused_experts(Trial& trial) {
+  expect_layer(trial, {"hidden_states", "w1", "w2", "topk_weights", "topk_ids", "out"});
 }
 
 // Quantisation moves each value by up to 1/16 of itself, so the bound is on the whole row: as the
@@ -305,7 +313,8 @@ void route(Trial& trial) {
 class ShippedKernel : public ::testing::TestWithParam<std::string_view> {};
 
 TEST_P(ShippedKernel, MatchesItsFormula) {
-  Checks checks{{"fused_gate_sigmoid_mul_add", fused_gate_sigmoid_mul_add},
+  Checks checks{{"fused_experts", fused_experts},
+                {"fused_gate_sigmoid_mul_add", fused_gate_sigmoid_mul_add},
                 {"gather", gather},
                 {"gather_spec_extras", gather_spec_extras},
                 {"gelu_and_mul", gated(formulas::gelu, 3e-4)},
@@ -330,8 +339,7 @@ TEST_P(ShippedKernel, MatchesItsFormula) {
 }
 
 TEST_P(ShippedKernel, IsNamedAsItsFileAndHasASummary) {
-  const auto kernels = language::parse({"", std::string(*templates::kernel_source(GetParam()))},
-                                       templates::file("prelude.kern"));
+  const auto kernels = language::parse({"", std::string(*templates::kernel_source(GetParam()))});
   ASSERT_EQ(kernels.size(), 1);
   EXPECT_EQ(kernels[0].signature.name, GetParam());
   EXPECT_THAT(kernels[0].signature.summary, ::testing::EndsWith("."));

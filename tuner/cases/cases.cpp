@@ -106,8 +106,8 @@ std::string text_tag(const Kernel& kernel) {
   const std::string& name = kernel.signature().name;
   const auto shipped = templates::kernel_source(name);
   if (shipped == kernel.source()) return {};
-  const std::string digest = language::digest_of(*runtime::definition_of(kernel).source, name);
-  if (shipped && digest == language::digest_of({name, std::string(*shipped)}, name)) return {};
+  const std::string digest = language::digest_of(runtime::definition_of(kernel));
+  if (shipped && digest == language::digest_of(runtime::definition_of(Kernel::load(name)))) return {};
   return " @" + digest;
 }
 

@@ -5,7 +5,7 @@ from typing import Protocol
 from isobit import _core
 from isobit._frameworks import Tensor, is_traced, traced_ops
 from isobit._planning import Call, dispatch, merge_axes
-from isobit.ops._text import row_kernel
+from isobit.ops._text import row_axes, variant
 
 
 class Gated(Protocol):
@@ -63,7 +63,7 @@ def plan_gated(name: str, x_value: Tensor, out_value: Tensor | None) -> _core.Pl
     out = call.optional("out", out_value, written=True) or call.allocate("out", shape, x)
     call.require_like(out, shape, x)
     x, out = merge_axes(x.rank - 1, (x, 0), (out, 0))
-    return call.plan(row_kernel(name, x.rank - 1), [x, out])
+    return call.plan(variant(name, **row_axes(x.rank - 1)), [x, out])
 
 
 def plan_sigmoid_mul(_: None, x_value: Tensor, gate_value: Tensor) -> _core.Plan:
@@ -81,7 +81,7 @@ def plan_sigmoid_mul(_: None, x_value: Tensor, gate_value: Tensor) -> _core.Plan
     views = merge_axes(gate.rank - 1, (heads, 1), (gate, 1))
     if views[0].rank == 2:
         views = merge_axes(0, *((view, 1) for view in views))
-    return call.plan(row_kernel("sigmoid_mul", 1), views)
+    return call.plan(variant("sigmoid_mul"), views)
 
 
 def plan_gate_add(_: None, *values: Tensor) -> _core.Plan:
@@ -93,5 +93,5 @@ def plan_gate_add(_: None, *values: Tensor) -> _core.Plan:
     call.require_like(shared, hidden.shape, hidden)
     call.require_like(final, hidden.shape, hidden)
     hidden, shared, final = merge_axes(hidden.rank - 1, (hidden, 0), (shared, 0), (final, 0))
-    kernel = row_kernel("fused_gate_sigmoid_mul_add", hidden.rank - 1)
+    kernel = variant("fused_gate_sigmoid_mul_add", **row_axes(hidden.rank - 1))
     return call.plan(kernel, [hidden, weight, shared, final])

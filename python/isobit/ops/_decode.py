@@ -8,7 +8,7 @@ from isobit import _core
 from isobit._dtypes import FLOATS
 from isobit._frameworks import Tensor, is_traced, traced_ops
 from isobit._planning import Call, Layout, dispatch, merge_axes
-from isobit.ops._text import printed, shipped, with_row_axes
+from isobit.ops._text import row_axes, variant
 
 # Each takes `eps` or None, and then its operation's tensors.
 Planner = Callable[..., _core.Plan]
@@ -98,19 +98,19 @@ class _RowCall(Call):
     def add_output(self, name: str, *row: int) -> None:
         self._arguments.append(self.allocate(name, (*self._leading, *row), self.first))
 
-    def finish(self, source: str, row_size: str = "T") -> _core.Plan:
+    def finish(self, name: str, row_size: str = "T", **constants: float) -> _core.Plan:
         rows = [each for each in self._arguments if each.name not in self._weights]
         merged = merge_axes(len(self._leading), *((each, 0) for each in rows))
-        row_axes = merged[0].rank - (self.first.rank - len(self._leading))
+        leading = merged[0].rank - (self.first.rank - len(self._leading))
         views = {view.name: view for view in merged}
-        kernel = printed(with_row_axes(source, row_axes, row_size))
+        kernel = variant(name, **constants, **row_axes(leading, row_size))
         return self.plan(kernel, [views.get(each.name, each) for each in self._arguments])
 
-    def source_with_eps(self, kernel: str, eps: Any) -> str:
-        """The shipped kernel's text, with a constant in place of its tensor `eps`."""
+    def finish_with_eps(self, name: str, eps: Any) -> _core.Plan:
+        """With a constant in place of the kernel's tensor `eps`."""
         if not isinstance(eps, numbers.Real) or not 0 <= float(eps) <= 1:
             self.fail(f"eps must be a number from 0 to 1, not {eps!r}")
-        return _core.with_constant(shipped(kernel).source, "eps", float(eps))
+        return self.finish(name, eps=float(eps))
 
     def _add(
         self, name: str, value: Tensor, shape: Sequence[int | None], any_float: bool
@@ -130,7 +130,7 @@ def _plan_rms_norm(eps: float, x: Tensor, weight: Tensor) -> _core.Plan:
     width = call.first.shape[-1]
     call.add_weight("weight", weight, width)
     call.add_output("y", width)
-    return call.finish(call.source_with_eps("rms_norm", eps))
+    return call.finish_with_eps("rms_norm", eps)
 
 
 def _plan_add_rms_norm(eps: float, x: Tensor, residual: Tensor, weight: Tensor) -> _core.Plan:
@@ -140,7 +140,7 @@ def _plan_add_rms_norm(eps: float, x: Tensor, residual: Tensor, weight: Tensor) 
     call.add_weight("weight", weight, width)
     call.add_output("y", width)
     call.add_output("total", width)
-    return call.finish(call.source_with_eps("add_rms_norm", eps))
+    return call.finish_with_eps("add_rms_norm", eps)
 
 
 def _plan_rope(
@@ -158,7 +158,7 @@ def _plan_rope(
         call.add_weight(name, weight, width)
     call.add_output("q_out", heads, width)
     call.add_output("k_out", kv_heads, width)
-    return call.finish(call.source_with_eps(kernel, eps) if weights else shipped(kernel).source)
+    return call.finish_with_eps(kernel, eps) if weights else call.finish(kernel)
 
 
 def _plan_attention(_: None, q: Tensor, *values: Tensor) -> _core.Plan:
@@ -173,7 +173,7 @@ def _plan_attention(_: None, q: Tensor, *values: Tensor) -> _core.Plan:
     call.add("v_cache", v_cache, kv_heads, slots, width)
     call.add("mask", mask, slots + 1, any_float=True)
     call.add_output("y", heads, width)
-    return call.finish(shipped("decode_attention").source)
+    return call.finish("decode_attention")
 
 
 def _plan_linear(_: None, x: Tensor, weight: Tensor, residual: Tensor | None) -> _core.Plan:
@@ -184,7 +184,7 @@ def _plan_linear(_: None, x: Tensor, weight: Tensor, residual: Tensor | None) ->
     else:
         call.add("residual", residual, width)
     call.add_output("y", width)
-    return call.finish(shipped("gemm" if residual is None else "gemm_add").source, "M")
+    return call.finish("gemm" if residual is None else "gemm_add", "M")
 
 
 def _plan_mlp(_: None, x: Tensor, w1: Tensor, w2: Tensor, residual: Tensor) -> _core.Plan:
@@ -196,7 +196,7 @@ def _plan_mlp(_: None, x: Tensor, w1: Tensor, w2: Tensor, residual: Tensor) -> _
     call.add_weight("w2", w2, width, gate_up.shape[0] // 2)
     call.add("residual", residual, width)
     call.add_output("y", width)
-    return call.finish(shipped("swiglu_mlp").source)
+    return call.finish("swiglu_mlp")
 
 
 PLANNERS: dict[str, Planner] = {

@@ -1,5 +1,6 @@
 """The mixture-of-experts layer."""
 
+import enum
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from isobit import _core
 from isobit._dtypes import FLOATS, INDICES
 from isobit._frameworks import Tensor, is_traced, traced_ops
+from isobit._options import Keywords, Value, name_in, to_words, values_of
 from isobit._planning import Call, Layout, dispatch
 from isobit.ops._text import printed
 
@@ -22,7 +24,7 @@ def fused_experts(
     topk_weights: Tensor,
     topk_ids: Tensor,
     *,
-    activation: str = "silu",
+    activation: str | enum.Enum = "silu",
     apply_router_weight_on_input: bool = False,
     global_num_experts: int = -1,
     expert_map: Tensor | None = None,
@@ -32,28 +34,31 @@ def fused_experts(
     w2_scale: Tensor | None = None,
     block_shape: Sequence[int] | None = None,
     out: Tensor | None = None,
+    **options: float | str | None,
 ) -> Tensor:
     """For each token, the weighted sum of its experts' gated MLPs, in `out` if it is given.
 
     `hidden_states` is [T, H], `w1` [E, 2I, H] with the gate rows first, `w2` [E, H, I], and the
     weights and ids [T, k]. `activation` is "silu" or another shipped one; "swigluoai"
     has gate and up rows interleaved. `expert_map` maps an id to a local expert or -1. A slot whose
-    expert is absent or out of range adds nothing.
+    expert is absent or out of range adds nothing. Any other keyword is an option that the shipped
+    kernel `fused_experts` declares.
 
     FP8 weights of [E, N, K] need scales: [E, ceil(N / 128), ceil(K / 128)] with
     `block_shape=[128, 128]`, and without it [E, N, 1] for each channel or [E] for each expert.
     The inputs of both products are then quantised too, by token and 128 channels.
     """
     blocks = tuple(block_shape) if isinstance(block_shape, list) else block_shape
-    options = (activation, apply_router_weight_on_input, global_num_experts, blocks)
+    rest, more = (apply_router_weight_on_input, global_num_experts, blocks), tuple(options.items())
     optional = (w1_scale, w2_scale, expert_map, w1_bias, w2_bias)
     tensors = (hidden_states, w1, w2, topk_weights, topk_ids, *optional)
     if not is_traced(hidden_states):
-        allocated = dispatch(plan_experts, options, *tensors, out)
+        allocated = dispatch(plan_experts, (activation, *rest, more), *tensors, out)
         return allocated[0] if out is None else out
+    arguments = (*tensors, name_in(activation), *rest, to_words(more))
     if out is None:
-        return traced_ops().fused_experts(*tensors, *options)
-    traced_ops().fused_experts_out(out, *tensors, *options)
+        return traced_ops().fused_experts(*arguments)
+    traced_ops().fused_experts_out(out, *arguments)
     return out
 
 
@@ -172,29 +177,38 @@ def _with_scales(call: Call, layer: _Layer, block_shape: object) -> _Layer:
     return layer._replace(w1_scale=w1_scale, w2_scale=w2_scale)
 
 
-def _kernel(call: Call, layer: _Layer, activation: str, weight_on_input: bool) -> _core.Kernel:
+def _kernel(
+    call: Call, layer: _Layer, activation: str, weight_on_input: bool, options: dict[str, Value]
+) -> _core.Kernel:
     scale = layer.w1_scale
-    biases = [bias.dtype if bias else None for bias in (layer.w1_bias, layer.w2_bias)]
+    w1_bias, w2_bias = (bias.dtype if bias else None for bias in (layer.w1_bias, layer.w2_bias))
     try:
         source = _core.moe_source(
-            # An enum that equals a str shares its plan, but prints as its own name.
-            str.__str__(activation) if isinstance(activation, str) else str(activation),
+            activation,
             bool(weight_on_input),
             layer.weights.dtype,
             layer.w1.dtype if scale else None,
             _SCALES_BY_RANK[scale.rank] if scale else _core.MoeScales.BLOCK,
             scale.dtype if scale else "f32",
             bool(layer.expert_map),
-            *biases,
+            w1_bias,
+            w2_bias,
+            options,
         )
     except ValueError as error:
         call.fail(str(error))
     return printed(source)
 
 
-def plan_experts(options: tuple[str, bool, int, object], *values: Tensor | None) -> _core.Plan:
-    activation, weight_on_input, global_experts, block_shape = options
+def plan_experts(
+    settings: tuple[object, bool, int, object, Keywords], *values: Tensor | None
+) -> _core.Plan:
+    given_activation, weight_on_input, global_experts, block_shape, keywords = settings
     call = Call("fused_experts")
+    try:
+        activation, options = name_in(given_activation), values_of(keywords)
+    except ValueError as error:
+        call.fail(str(error))
     layer = _Layer(
         call.tensor("hidden_states", values[0]),
         call.tensor("w1", values[1]),
@@ -212,4 +226,5 @@ def plan_experts(options: tuple[str, bool, int, object], *values: Tensor | None)
     x = layer.x
     out = call.optional("out", values[10], written=True) or call.allocate("out", x.shape, x)
     call.require_like(out, x.shape, x)
-    return call.plan(_kernel(call, layer, activation, weight_on_input), [*filter(None, layer), out])
+    kernel = _kernel(call, layer, activation, weight_on_input, options)
+    return call.plan(kernel, [*filter(None, layer), out])

@@ -1,16 +1,17 @@
 """Chooses each token's experts."""
 
+import functools
 import math
 import numbers
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from isobit import _core
 from isobit._dtypes import FLOATS
 from isobit._frameworks import Tensor, is_traced, traced_ops
+from isobit._options import Keywords, name_in, to_words, values_of
 from isobit._planning import Call, dispatch, merge_axes
-from isobit.ops._text import printed, shipped, with_row_axes
+from isobit.ops._text import row_axes
 
-_SCORINGS = ("softmax", "sigmoid")
 _LARGEST_F32 = 3.4028234e38
 
 
@@ -24,18 +25,20 @@ def route(
     groups: int = 1,
     top_groups: int = 1,
     scale: float = 1.0,
+    **options: float | str | None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's `top_k` weights (f32) and experts (int32), best first, ties to the lower id.
 
     `scoring` is "softmax" or "sigmoid". `bias` is added for the choice alone. Only the experts of
     the best `top_groups` of `groups` compete. A group scores its best, or with a bias the sum of
-    its two best.
+    its two best. Any other keyword is an option that the shipped kernel `route` declares.
     """
-    options = (top_k, scoring, renormalize, groups, top_groups, scale)
+    rest, more = (renormalize, groups, top_groups, scale), tuple(options.items())
     if is_traced(logits):
-        weights, ids = traced_ops().route(logits, bias, *options)
+        words = to_words(more)
+        weights, ids = traced_ops().route(logits, bias, top_k, name_in(scoring), *rest, words)
     else:
-        weights, ids = dispatch(plan_route, options, logits, bias)
+        weights, ids = dispatch(plan_route, (top_k, scoring, *rest, more), logits, bias)
     return weights, ids
 
 
@@ -46,6 +49,7 @@ class _Options(NamedTuple):
     groups: int
     top_groups: int
     scale: float
+    more: Keywords
 
 
 def _check(call: Call, options: _Options, experts: int) -> None:
@@ -60,14 +64,26 @@ def _check(call: Call, options: _Options, experts: int) -> None:
         call.fail(f"groups is {options.groups}, which doesn't divide the {experts} experts")
     require_count("top_groups", int(options.groups))
     require_count("top_k", experts // int(options.groups) * int(options.top_groups))
-    if options.scoring not in _SCORINGS:
-        call.fail(f"scoring must be {' or '.join(_SCORINGS)}, not {options.scoring!r}")
     if not isinstance(options.scale, numbers.Real) or not math.fabs(options.scale) <= _LARGEST_F32:
         call.fail(f"scale must be a finite f32, not {options.scale!r}")
 
 
+@functools.lru_cache(maxsize=1024)
+def _kernel(options: _Options, has_bias: bool, leading_axes: int) -> _core.Kernel:
+    return _core.route_kernel(
+        int(options.top_k),
+        name_in(options.scoring),
+        bool(options.renormalize),
+        has_bias,
+        int(options.groups),
+        int(options.top_groups),
+        float(options.scale),
+        {**values_of(options.more), **row_axes(leading_axes)},
+    )
+
+
 def plan_route(
-    values: tuple[int, str, bool, int, int, float], logits_value: Tensor, bias_value: Tensor | None
+    values: tuple[Any, ...], logits_value: Tensor, bias_value: Tensor | None
 ) -> _core.Plan:
     call, options = Call("route"), _Options(*values)
     logits, bias = call.rows("logits", logits_value), call.optional("bias", bias_value)
@@ -83,16 +99,13 @@ def plan_route(
         call.allocate("topk_ids", shape, "i32"),
     )
     logits, weights, ids = merge_axes(logits.rank - 1, (logits, 0), (weights, 0), (ids, 0))
-    source = _core.with_constant(shipped("route").source, "scale", float(options.scale))
-    if not bias:
-        source = _core.with_constant(source, "bias", 0.0)
-    kernel = printed(
-        with_row_axes(source, logits.rank - 1),
-        K=shape[-1],
-        SIGMOID=int(options.scoring == "sigmoid"),
-        BIASED=int(bool(bias)),
-        RENORMALIZE=int(bool(options.renormalize)),
-        G=int(options.groups),
-        TOP_G=int(options.top_groups),
-    )
+    try:
+        # As plain values, which can be hashed whatever the caller gave.
+        more = tuple(values_of(options.more).items())
+        plain = options._replace(
+            scoring=name_in(options.scoring), renormalize=bool(options.renormalize), more=more
+        )
+        kernel = _kernel(plain, bool(bias), logits.rank - 1)
+    except ValueError as error:
+        call.fail(str(error))
     return call.plan(kernel, [logits, *filter(None, [bias]), weights, ids])

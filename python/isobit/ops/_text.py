@@ -1,7 +1,6 @@
-"""The operations' kernels: those that isobit ships, and variants printed for a call."""
+"""The operations' kernels: those that isobit ships, their variants, and those of any arity."""
 
 import functools
-import re
 from collections.abc import Iterable
 
 from isobit import _core
@@ -28,18 +27,16 @@ def axes(*groups: Iterable[str]) -> str:
     return "[" + ", ".join(item for group in groups for item in group) + "]"
 
 
-def with_row_axes(source: str, count: int, size: str = "T") -> str:
-    """The kernel with `count` leading axes in place of its one, such as `dyn T` with index `t`."""
-    if count == 1:
-        return source
-    source = source.replace(f"dyn {size}", ", ".join(numbered(f"dyn {size}", count)))
-    names = rf"\b({size}|{size.lower()})\b"
-    return re.sub(names, lambda name: ", ".join(numbered(name[0], count)), source)
+def row_axes(count: int, size: str = "T") -> dict[str, tuple[str, ...]]:
+    """The options that give a kernel `count` leading axes for its one: `dyn T`, with index `t`."""
+    names = () if count == 1 else (size, size.lower())
+    return {name: tuple(numbered(name, count)) for name in names}
 
 
-def row_kernel(name: str, row_axes: int) -> _core.Kernel:
+def variant(name: str, **options: float | tuple[str, ...]) -> _core.Kernel:
+    """A shipped kernel under these options."""
     kernel = shipped(name)
-    return kernel if row_axes == 1 else printed(with_row_axes(kernel.source, row_axes))
+    return printed(_core.with_options(kernel.source, options, name)) if options else kernel
 
 
 def as_copyable(tensor: Layout) -> Layout:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from isobit._frameworks import Tensor
+from isobit._options import from_words
 from isobit._planning import dispatch
 from isobit._schemas import define, define_in_place
 from isobit.ops import _activations, _decode, _gather, _moe, _pad, _route
@@ -37,8 +38,13 @@ def _scatter(indices: Tensor, rows: Sequence[Tensor], buffers: Sequence[Tensor])
 
 
 def _experts(out: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
-    block_shape = None if arguments[-1] is None else tuple(arguments[-1])
-    return dispatch(_moe.plan_experts, (*arguments[-4:-1], block_shape), *arguments[:-4], out)
+    tensors, settings, (block_shape, *words) = arguments[:10], arguments[10:13], arguments[13:]
+    blocks = None if block_shape is None else tuple(block_shape)
+    return dispatch(_moe.plan_experts, (*settings, blocks, from_words(*words)), *tensors, out)
+
+
+def _choose(logits: Tensor, bias: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
+    return dispatch(_route.plan_route, (*arguments[:6], from_words(*arguments[6:])), logits, bias)
 
 
 def _fake_route(logits: Tensor, _: Tensor | None, top_k: int, *__: Any) -> tuple[Tensor, Tensor]:
@@ -49,7 +55,8 @@ def _fake_route(logits: Tensor, _: Tensor | None, top_k: int, *__: Any) -> tuple
 _EXPERTS = (
     "Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, "
     "Tensor? w1_scale, Tensor? w2_scale, Tensor? expert_map, Tensor? w1_bias, Tensor? w2_bias, "
-    "str activation, bool apply_router_weight_on_input, int global_num_experts, int[]? block_shape"
+    "str activation, bool apply_router_weight_on_input, int global_num_experts, "
+    "int[]? block_shape, str[]? options=None"
 )
 
 for _name in _activations.GATED:
@@ -82,8 +89,8 @@ define(
 define_in_place(f"fused_experts_out(Tensor(a!) out, {_EXPERTS})", _experts)
 define(
     "route(Tensor logits, Tensor? bias, int top_k, str scoring, bool renormalize, int groups, "
-    "int top_groups, float scale) -> (Tensor, Tensor)",
-    lambda logits, bias, *options: dispatch(_route.plan_route, options, logits, bias),
+    "int top_groups, float scale, str[]? options=None) -> (Tensor, Tensor)",
+    _choose,
     _fake_route,
 )
 
