@@ -127,6 +127,15 @@ def test_an_expert_stride_past_32_bits():
     assert_same_bits(ops.fused_experts(x, spread, w2, weights, ids), expected)
 
 
+def test_a_shared_expert_may_follow_those_that_global_num_experts_counts():
+    x, w1, w2, weights, ids = moe_inputs(experts=5, top_k=3)
+    ids[:, :2] %= 4
+    ids[:, 2] = 4
+    assert_matches_formula(x, w1, w2, weights, ids, global_num_experts=4)
+    local = tensor([0, 1, -1, -1, 2])
+    assert_matches_formula(x, w1, w2, weights, ids, global_num_experts=4, expert_map=local)
+
+
 @pytest.mark.parametrize(
     ("members", "base"), [({"SILU": "silu"}, str), ({"X": "silu"}, None), ("SILU", None)]
 )

@@ -99,7 +99,8 @@ def _check(call: Call, layer: _Layer, global_experts: int) -> None:
             call.require_shape(bias, w.shape[:2], w)
     if expert_map:
         call.require_dtype(expert_map, *INDICES)
-    if global_experts not in (-1, (expert_map or w1).shape[0]):
+    # vLLM counts only the routed experts, and shared ones may follow them.
+    if global_experts != -1 and global_experts not in range((expert_map or w1).shape[0] + 1):
         call.fail(f"global_num_experts is {global_experts!r}, but {expert_map or w1}")
 
 
