@@ -61,7 +61,8 @@ class Binder {
       std::string axes;
       for (const auto& axis : signature_.parameters[i].axes)
         axes += (axes.empty() ? "" : ", ") + axis;
-      refuse_shape(i, fmt::format("it must have rank {}: [{}]", parameters_[i].shape().size(), axes));
+      refuse_shape(i,
+                   fmt::format("it must have rank {}: [{}]", parameters_[i].shape().size(), axes));
     }
     check_shape(signature_.name, parameters_[i].name.text, arguments_[i].sizes());
   }

@@ -36,7 +36,8 @@ class Declarer {
 
   Signature signature() {
     signature_.name = kernel_.name.text;
-    signature_.text = kernel_.is_as_written ? text_of(source_, kernel_.declaration) : declaration_text(kernel_);
+    signature_.text =
+        kernel_.is_as_written ? text_of(source_, kernel_.declaration) : declaration_text(kernel_);
     signature_.summary = kernel_.summary;
     const Names used_as_types = names_used_as_types(kernel_);
     for (const Identifier& name : kernel_.generics) {

@@ -7,9 +7,9 @@
 
 namespace isobit::language {
 
-// Eight hex digits, from the tokens of the expanded kernel and of the source's functions that it calls.
-// Comments, spacing, the rest of the source, the prelude and the IR have no part in it. Users'
-// benchmark histories go by it, so it can't change.
+// Eight hex digits, from the tokens of the expanded kernel and of the source's functions that it
+// calls. Comments, spacing, the rest of the source, the prelude and the IR have no part in it.
+// Users' benchmark histories go by it, so it can't change.
 std::string digest_of(const Definition& kernel);
 
 }  // namespace isobit::language

@@ -22,7 +22,8 @@ using Names = std::set<std::string, std::less<>>;
 LetSyntax constant_let(const ParameterSyntax& input, float value, const Library& home) {
   const Span span = input.name.span;
   const auto bits = std::bit_cast<uint32_t>(value);
-  LetSyntax let{input.name, {}, {.kind = Expr::Call, .text = "from_bits", .span = span, .depth = 2}};
+  LetSyntax let{
+      input.name, {}, {.kind = Expr::Call, .text = "from_bits", .span = span, .depth = 2}};
   let.body.home = &home;
   let.body.operands.push_back({Expr::Integer, fmt::format("{:#x}", bits), span, {}, bits});
   for (size_t axis = 0; axis < input.shape().size(); ++axis) {
@@ -98,8 +99,8 @@ class Expander {
     for (const Setting* setting : variant_.settings) {
       if (settings_.contains(setting->name.text)) split_axis(*setting);
     }
-    plain_.is_as_written = variant_.declared == &base_ && !has_choices &&
-                           base_.functions.empty() && !inliner_.has_changed();
+    plain_.is_as_written = variant_.declared == &base_ && !has_choices && base_.functions.empty() &&
+                           !inliner_.has_changed();
     return std::move(plain_);
   }
 
@@ -237,7 +238,8 @@ class Expander {
   void check_absent_are_unread() const {
     for_each_expression(plain_, [&](const Expr& expr) {
       if (!is_read(expr) || !absent_.contains(expr.text)) return;
-      fail_at(source_, expr.span, fmt::format("the optional `{}` is read, but isn't given", expr.text),
+      fail_at(source_, expr.span,
+              fmt::format("the optional `{}` is read, but isn't given", expr.text),
               fmt::format("read it only under `if given({})`", expr.text));
     });
   }
@@ -281,8 +283,9 @@ class Expander {
   }
 
   [[noreturn]] void refuse_split(const Setting& setting) const {
-    refuse_setting(source_, setting.name.span, fmt::format("`{}` can't be split", setting.name.text),
-                   "it must only stand by itself as an axis or an index, and its parts need new names");
+    refuse_setting(
+        source_, setting.name.span, fmt::format("`{}` can't be split", setting.name.text),
+        "it must only stand by itself as an axis or an index, and its parts need new names");
   }
 
   [[noreturn]] void refuse_unknown(const Identifier& name) const {

@@ -129,7 +129,8 @@ Expr Inliner::type(const Expr& expr) {
 LetSyntax Inliner::let(const LetSyntax& let) {
   LetSyntax result{.name = placed(let.name), .has_semicolon = let.has_semicolon};
   Scope scope = kernel_.inner();
-  for (const Identifier& name : let.parameters) result.parameters.push_back(bind_index(name, scope));
+  for (const Identifier& name : let.parameters)
+    result.parameters.push_back(bind_index(name, scope));
   result.body = expand(let.body, scope);
   indices_.clear();
   declare(let.name);
@@ -427,7 +428,8 @@ Identifier Inliner::bind_index(const Identifier& name, Scope& scope) {
 std::string Inliner::unused_name(const std::string& wish) {
   const std::string stem = wish.substr(0, kMaxNameLength / 2);
   std::string name = stem;
-  for (int& suffix = suffixes_.try_emplace(stem, 1).first->second; !mentioned_.insert(name).second;) {
+  for (int& suffix = suffixes_.try_emplace(stem, 1).first->second;
+       !mentioned_.insert(name).second;) {
     name = fmt::format("{}_{}", stem, ++suffix);
   }
   return name;

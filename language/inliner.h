@@ -1,5 +1,6 @@
-// Expands one kernel's expressions: it puts in the options' values, keeps the arms that they choose,
-// and inlines every function but the scalar ones of the kernel's own source and of the prelude.
+// Expands one kernel's expressions: it puts in the options' values, keeps the arms that they
+// choose, and inlines every function but the scalar ones of the kernel's own source and of the
+// prelude.
 #pragma once
 
 #include <map>
@@ -43,7 +44,7 @@ class Inliner {
   // What a call or a function's name refers to.
   struct Target {
     std::string name;
-    const Library* home = nullptr;  // Null for a type parameter.
+    const Library* home = nullptr;          // Null for a type parameter.
     const FunctionSyntax* local = nullptr;  // If the kernel's body defines it.
   };
 

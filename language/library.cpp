@@ -17,7 +17,9 @@ using Shared = std::shared_ptr<const Library>;
 // Reads each file once, however often it is imported.
 class Reader {
  public:
-  Reader() { prelude_ = read(normalized({"<prelude>", std::string(templates::file("prelude.kern"))})); }
+  Reader() {
+    prelude_ = read(normalized({"<prelude>", std::string(templates::file("prelude.kern"))}));
+  }
 
   Shared read(const Source& source) {
     FileSyntax file = parse_file(source);

@@ -253,7 +253,9 @@ Value Lowering::call(const Expr& expr, Frame& frame) {
 
   Frame callee{library};
   if (library != kernel_.library.get()) callee.call = frame.place(expr);
-  const auto define = [&](const Identifier& name, Value value) { callee.locals[name.text] = value; };
+  const auto define = [&](const Identifier& name, Value value) {
+    callee.locals[name.text] = value;
+  };
   for (size_t i = 0; i < arguments.size(); ++i) define(function->parameters[i].name, arguments[i]);
   for (const LetSyntax& local : function->locals) define(local.name, lower(local.body, callee));
   return lower(function->result, callee);

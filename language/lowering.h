@@ -33,7 +33,7 @@ class Lowering {
   // The names and functions that an expression sees.
   struct Frame {
     const Library* library = nullptr;  // Of the function. In the kernel, each call has its own.
-    std::optional<Span> call;  // Within the prelude, the place of the user's call.
+    std::optional<Span> call;          // Within the prelude, the place of the user's call.
     std::map<std::string_view, Value> locals;
 
     Span place(const Expr& expr) const { return call.value_or(expr.span); }

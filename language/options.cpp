@@ -75,7 +75,8 @@ void refuse_setting(const Source& source, Span span, std::string_view problem,
 }
 
 Expr chosen_bool(bool value, Span span) {
-  return chosen({.kind = Expr::Bool, .text = value ? "true" : "false", .span = span, .value = value});
+  return chosen(
+      {.kind = Expr::Bool, .text = value ? "true" : "false", .span = span, .value = value});
 }
 
 Expr chosen_float(float value, Span span) {
@@ -86,7 +87,9 @@ Expr chosen_float(float value, Span span) {
 }
 
 std::optional<float> float_in(const Expr& expr) {
-  const auto from_bits = [](int64_t bits) { return std::bit_cast<float>(static_cast<uint32_t>(bits)); };
+  const auto from_bits = [](int64_t bits) {
+    return std::bit_cast<float>(static_cast<uint32_t>(bits));
+  };
   if (const auto integer = integer_in(expr)) return static_cast<float>(*integer);
   if (expr.kind == Expr::Float) return from_bits(expr.value);
   if (expr.kind == Expr::Call && expr.text == "from_bits" && expr.operands.size() == 1) {
@@ -103,7 +106,8 @@ Expr OptionCheck::value_of(const Identifier& option, const Expr& usual, const Ex
   const Expr& given = value != nullptr ? *value : fallback;
   const auto require = [&](bool holds, std::string_view wanted) {
     if (holds) return;
-    refuse_setting(source, given.span, fmt::format("{} must be {}, not {}", option.text, wanted, unparse(given)),
+    refuse_setting(source, given.span,
+                   fmt::format("{} must be {}, not {}", option.text, wanted, unparse(given)),
                    "its default is " + unparse(fallback));
   };
   const auto is_type = [&](const Expr& name) {
@@ -152,7 +156,8 @@ std::optional<bool> decide(const Expr& operation) {
   const auto is = [](const Expr& expr, bool value) {
     return expr.kind == Expr::Bool && expr.is_chosen && (expr.value != 0) == value;
   };
-  if (symbol == "not") return is(a, true) || is(a, false) ? std::optional(is(a, false)) : std::nullopt;
+  if (symbol == "not")
+    return is(a, true) || is(a, false) ? std::optional(is(a, false)) : std::nullopt;
   if (symbol == "and" || symbol == "or") {
     const bool decisive = symbol == "or";
     if (is(a, decisive) || is(b, decisive)) return decisive;

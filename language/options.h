@@ -1,4 +1,5 @@
-// The values of a kernel's options: which ones an option takes, and the conditions that they decide.
+// The values of a kernel's options: which ones an option takes, and the conditions that they
+// decide.
 #pragma once
 
 #include <optional>
@@ -13,7 +14,8 @@
 
 namespace isobit::language {
 
-// A wrong setting. A host that wrote the variant for its caller reports `brief`, which has no caret.
+// A wrong setting. A host that wrote the variant for its caller reports `brief`, which has no
+// caret.
 struct SettingError : Error {
   SettingError(const Error& error, std::string text) : Error(error), brief(std::move(text)) {}
 

@@ -259,8 +259,8 @@ class Resolver {
   std::map<size_t, std::vector<Formal>> scalars_;  // By their number.
 };
 
-// Reductions and shapes give these a meaning of their own, and a constant input becomes `from_bits`.
-// The list can't grow: a released program may have a function of any other name.
+// Reductions and shapes give these a meaning of their own, and a constant input becomes
+// `from_bits`. The list can't grow: a released program may have a function of any other name.
 bool is_reserved(std::string_view name) {
   constexpr std::string_view kReserved[] = {"dot", "fold", "from_bits", "max", "min", "sum", "top"};
   return std::ranges::count(kReserved, name) > 0;

@@ -173,6 +173,8 @@ void for_each_expression(AKernel& kernel, const Visit& visit) {
   }
 }
 
-inline bool is_read(const Expr& expr) { return expr.kind == Expr::Name || expr.kind == Expr::Index; }
+inline bool is_read(const Expr& expr) {
+  return expr.kind == Expr::Name || expr.kind == Expr::Index;
+}
 
 }  // namespace isobit::language

@@ -46,9 +46,10 @@ std::string reduction_text(const Expr& expr) {
     return operand.kind == Expr::Absent ? "" : std::string(before) + print(operand, loosest);
   };
   const bool has_rank = expr.text == "top";
-  return expr.text + "(" + (has_rank ? part("", Expr::Rank) + ", " : "") + part("", Expr::Variable) +
-         part(" < ", Expr::Extent, BitOr) + part(" where ", Expr::Condition) +
-         part(": ", Expr::Term) + (has_rank ? "" : part(", ", Expr::SecondTerm)) + ")";
+  return expr.text + "(" + (has_rank ? part("", Expr::Rank) + ", " : "") +
+         part("", Expr::Variable) + part(" < ", Expr::Extent, BitOr) +
+         part(" where ", Expr::Condition) + part(": ", Expr::Term) +
+         (has_rank ? "" : part(", ", Expr::SecondTerm)) + ")";
 }
 
 std::string bare_text(const Expr& expr) {
@@ -81,8 +82,9 @@ std::string print(const Expr& expr, int loosest) {
 
 std::string let_text(const LetSyntax& let) {
   const std::string indices = joined(let.parameters, name_text);
-  return fmt::format("  let {}{} = {}{}\n", let.name.text, indices.empty() ? "" : "[" + indices + "]",
-                     print(let.body), let.has_semicolon ? ";" : "");
+  return fmt::format("  let {}{} = {}{}\n", let.name.text,
+                     indices.empty() ? "" : "[" + indices + "]", print(let.body),
+                     let.has_semicolon ? ";" : "");
 }
 
 std::string store_text(const StoreSyntax& store) {
@@ -149,7 +151,9 @@ std::string declaration_text(const KernelSyntax& kernel) {
 }
 
 std::string unparse(const Definition& kernel) {
-  const auto written = [&](Span span) { return kernel.source->text.substr(span.offset, span.length); };
+  const auto written = [&](Span span) {
+    return kernel.source->text.substr(span.offset, span.length);
+  };
   const KernelSyntax& syntax = *kernel.syntax;
   std::string text;
   for (const auto& [offset, span] : functions_called(syntax)) text += written(span) + "\n";

@@ -75,8 +75,7 @@ Bindings merged(const Signature& signature, Bindings all, const Bindings& more) 
 Allocator::~Allocator() = default;
 
 Kernel Kernel::from_source(std::string_view text, std::string_view name, std::string_view origin) {
-  auto kernels =
-      language::parse({std::string(origin), std::string(text)});
+  auto kernels = language::parse({std::string(origin), std::string(text)});
   return Kernel(std::make_shared<runtime::KernelState>(pick(std::move(kernels), name, origin),
                                                        Bindings(), std::nullopt));
 }

@@ -10,8 +10,7 @@
 namespace isobit::testing {
 
 language::Program program_from(const std::string& text, const Bindings& bindings) {
-  return specialize(language::parse({"<source>", text}).front(),
-                    bindings);
+  return specialize(language::parse({"<source>", text}).front(), bindings);
 }
 
 HostTensors::HostTensors(language::Program program, std::vector<int64_t> dyn, unsigned seed)

@@ -44,7 +44,8 @@ TEST(Slices, AreRowsColumnsAndExpressionsOfThem) {
   EXPECT_THAT(results_of(kTotal, "y[t] = total(x[t, :])"), ElementsAre(6, 15));
   EXPECT_THAT(results_of(kTotal, "y[t] = total(x[:, t])"), ElementsAre(5, 7));
   EXPECT_THAT(results_of(kTotal, "y[t] = total(x[t, :] * x[0, :] + 1)"), ElementsAre(17, 35));
-  EXPECT_THAT(results_of(kTotal, "let z[t, h] = -x[t, h] y[t] = total(z[t, :])"), ElementsAre(-6, -15));
+  EXPECT_THAT(results_of(kTotal, "let z[t, h] = -x[t, h] y[t] = total(z[t, :])"),
+              ElementsAre(-6, -15));
   EXPECT_THAT(results_of(kTotal, "y[t] = total(x[t, :] / total(x[:, 0]) * 5)"), ElementsAre(6, 15));
   EXPECT_THAT(results_of(std::string(kTotal) + "fn row(m[r, c], r) = total(m[1 - r, :])",
                          "y[t] = row(x[:, :], t)"),
@@ -75,8 +76,9 @@ TEST(Functions, NeverCaptureANameOfTheirCaller) {
   EXPECT_THAT(results_of(kTotal, "let k = 2.0 y[t] = total(x[t, :] * k)"), ElementsAre(12, 30));
   EXPECT_THAT(results_of(kTotal, "y[t] = total(x[t, :] * sum(k: x[0, k]))"), ElementsAre(36, 90));
   // The imported function calls the prelude's rsqrt.
-  EXPECT_THAT(results_of("import rows fn rsqrt(a) = 0.0", "y[t] = inverse_rms(x[t, :] * 0, 3, 4.0)"),
-              ElementsAre(0.5, 0.5));
+  EXPECT_THAT(
+      results_of("import rows fn rsqrt(a) = 0.0", "y[t] = inverse_rms(x[t, :] * 0, 3, 4.0)"),
+      ElementsAre(0.5, 0.5));
   expect_all({
       {over_matrix(kTotal, "y[t] = total(x[k, :])"), "unknown name `k`", ""},
       {over_matrix("", "fn f() = x[t, 0] y[t] = f()"), "unknown name `t`", ""},
@@ -97,9 +99,13 @@ TEST(Imports, GiveTheShippedFunctions) {
 TEST(Imports, HaveTheirFaultsShownAtTheCall) {
   EXPECT_THAT(compile_error(over_matrix("import rows", "y[t] = inverse_rms(x[t, :], 1.5, 0)")),
               HasSubstr(" 3 |   y[t] = inverse_rms(x[t, :], 1.5, 0)\n"));
-  EXPECT_THAT(testing::error_from(ErrorKind::Compile,
-                                  [] { last_of("import fused_experts\nkernel k = fused_experts(w1 = e5m2, codes = e4m3)"); }),
-              HasSubstr("<source>:2:8: fused_experts requires given(w1_scale) == fp8"));
+  EXPECT_THAT(
+      testing::error_from(
+          ErrorKind::Compile,
+          [] {
+            last_of("import fused_experts\nkernel k = fused_experts(w1 = e5m2, codes = e4m3)");
+          }),
+      HasSubstr("<source>:2:8: fused_experts requires given(w1_scale) == fp8"));
 }
 
 constexpr std::string_view kWithOptions = R"(fn negate(a) = -a
@@ -152,12 +158,14 @@ kernel k(x: f32[2, 3]) -> (y: f32[2]) {
 TEST(Variants, SplitAnAxis) {
   const std::string text = "import rms_norm kernel k = rms_norm(T = [A, B], t = [a, b], eps = 0)";
   EXPECT_THAT(last_of(text).signature.dyn_sizes, ElementsAre("A", "B"));
-  EXPECT_THAT(unparse(last_of(text)), HasSubstr("y[a, b, h] = F(x[a, b, h] * scale[a, b] * weight[h])"));
+  EXPECT_THAT(unparse(last_of(text)),
+              HasSubstr("y[a, b, h] = F(x[a, b, h] * scale[a, b] * weight[h])"));
 }
 
 TEST(Variants, GiveAnImportedKernelAFunctionOfTheirOwn) {
-  const std::string text = "import fused_experts fn swigluoai(a) = a * a\n"
-                           "kernel k = fused_experts(activation = swigluoai)";
+  const std::string text =
+      "import fused_experts fn swigluoai(a) = a * a\n"
+      "kernel k = fused_experts(activation = swigluoai)";
   EXPECT_THAT(unparse(last_of(text)), HasSubstr("F(swigluoai(gate[t, s, i]) * up[t, s, i])"));
 }
 
@@ -172,7 +180,8 @@ TEST(NewWords, AreNotReserved) {
 
 TEST(Diagnostics, Composition) {
   const auto call = [](std::string_view value) {
-    return over_matrix(std::string(kTotal) + "fn apply(f(x), a) = f(a)", fmt::format("y[t] = {}", value));
+    return over_matrix(std::string(kTotal) + "fn apply(f(x), a) = f(a)",
+                       fmt::format("y[t] = {}", value));
   };
   expect_all({
       {call("x[t, :]"), "a slice isn't a value", "fn f(x[i])"},

@@ -14,9 +14,7 @@ namespace {
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
-Definition define(std::string_view text) {
-  return parse({"<source>", std::string(text)}).at(0);
-}
+Definition define(std::string_view text) { return parse({"<source>", std::string(text)}).at(0); }
 
 Definition shipped(std::string_view name) { return define(templates::kernel_source(name).value()); }
 

@@ -36,8 +36,7 @@ std::string in_place(std::string_view body) {
 
 TEST(Diagnostics, ShowThePlaceTheLineACaretAndTheRemedy) {
   const Source source{"a.kern", "kernel k(x: f32[4]) -> (y: f32[4]) {\n\ty[i] = sigmiod(x[i])\n}"};
-  EXPECT_EQ(testing::error_from(ErrorKind::Compile,
-                                [&] { parse(source); }),
+  EXPECT_EQ(testing::error_from(ErrorKind::Compile, [&] { parse(source); }),
             "a.kern:2:9: unknown function `sigmiod`\n"
             " 2 |  y[i] = sigmiod(x[i])\n"
             "   |         ^~~~~~~~~~~~~\n"

@@ -226,7 +226,8 @@ class DiskCache : public WithCache {
 
   static codegen::Executable lower(const std::string& value, const std::string& functions) {
     const auto kernel = language::parse(
-        {"<source>", functions + " kernel k(x: f32[4]) -> (y: f32[4]) { y[n] = f32(" + value + ") }"})[0];
+        {"<source>",
+         functions + " kernel k(x: f32[4]) -> (y: f32[4]) { y[n] = f32(" + value + ") }"})[0];
     const codegen::Problem problem = runtime::specialize(kernel, {}, host().target()).problem;
     return codegen::lower(problem, codegen::default_schedule(problem, {}));
   }

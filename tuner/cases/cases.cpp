@@ -107,7 +107,8 @@ std::string text_tag(const Kernel& kernel) {
   const auto shipped = templates::kernel_source(name);
   if (shipped == kernel.source()) return {};
   const std::string digest = language::digest_of(runtime::definition_of(kernel));
-  if (shipped && digest == language::digest_of(runtime::definition_of(Kernel::load(name)))) return {};
+  if (shipped && digest == language::digest_of(runtime::definition_of(Kernel::load(name))))
+    return {};
   return " @" + digest;
 }
 
