@@ -1,18 +1,18 @@
-// From a model's config to the cases that serving it needs.
+// From a model's description to the cases that serving it needs.
+
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <set>
 
 #include "isobit/constants.h"
+#include "isobit/model.h"
 #include "isobit/moe.h"
 #include "isobit/tuning.h"
 #include "support/error.h"
-#include "tuner/model_config.h"
 
 namespace isobit {
 namespace {
-
-using tuner::ModelConfig;
 
 constexpr int64_t kMostTokens = 16384;
 constexpr int64_t kScaleBlock = 128;
@@ -21,44 +21,85 @@ constexpr int64_t kScaleBlock = 128;
 struct Part {
   Kernel kernel;
   Bindings bindings;
+  int64_t rows_per_token = 1;
 };
 
-int64_t tensor_shard(const ModelConfig& model, int64_t size, std::string_view what, int64_t ways) {
+// What is tuned for one dtype of the model.
+struct Sweep {
+  std::set<int64_t> tokens;
+  std::set<DType> codes;        // Of FP8 experts.
+  std::set<bool> fuses_shared;  // Whether shared experts are slots among the routed ones.
+};
+
+int64_t tensor_shard(int64_t size, std::string_view what, int64_t ways) {
   if (size % ways == 0) return size / ways;
-  const std::string remedy =
-      model.has_paddable_experts && model.fixed_heads % ways == 0
-          ? fmt::format("`isobit pad MODEL_DIR --tp {} -o OUT_DIR` pads the checkpoint", ways)
-          : "choose a size that does, or divide the experts with --ep";
-  fail(ErrorKind::Argument, "{} is {}, which --tp {} doesn't divide; {}", what, size, ways, remedy);
+  fail(ErrorKind::Argument,
+       "{0} is {1}, which --tp {2} doesn't divide; choose a size that does, divide the experts "
+       "with --ep, or pad the checkpoint with `isobit pad MODEL --tp {2} -o OUT_DIR`",
+       what, size, ways);
 }
 
-Part experts_part(const ModelConfig& model, const ModelOptions& options, DType dtype,
-                  std::optional<DType> codes) {
-  if (model.experts % options.expert_parallel != 0) {
-    fail(ErrorKind::Argument, "the model has {} experts, which --ep {} doesn't divide",
-         model.experts, options.expert_parallel);
+// Whether the shipped kernel NAME_and_mul is this activation.
+bool is_shipped(const ExpertForm& form) {
+  if (form.activation == "swigluoai") {
+    return form.interleaved && form.limit == 7.0F && form.alpha == 1.702F;
   }
-  const auto bias = model.has_expert_biases ? std::optional(dtype) : std::nullopt;
-  const MoeOptions variant{.activation = model.activation,
-                           .weight_on_input = model.weight_on_input,
-                           .codes = codes,
-                           .scales = codes ? *model.fp8_scales : MoeScales::Block,
-                           .expert_map = options.expert_parallel > 1,
-                           .w1_bias = bias,
-                           .w2_bias = bias};
-  Bindings bindings{{{"E", model.experts / options.expert_parallel},
-                     {"S", model.top_k},
-                     {"H", model.hidden},
-                     {"I", tensor_shard(model, model.intermediate, "the experts' width",
-                                        options.tensor_parallel)}},
-                    {{"F", dtype}}};
-  if (variant.expert_map) bindings.sizes["G"] = model.experts;
-  return {Kernel::from_source(moe_source(variant)), bindings};
+  return form.gated && !form.limit && form.activation != "situ" && form.activation != "relu2";
+}
+
+MoeOptions options_of(const ExpertForm& form, DType dtype) {
+  if (!is_shipped(form)) {
+    fail(ErrorKind::Argument,
+         "the experts' activation is {}, with a swiglu_limit, a layout or a lack of gate that "
+         "fused_experts doesn't take",
+         form.activation);
+  }
+  const auto bias = form.has_biases ? std::optional(dtype) : std::nullopt;
+  return {.activation = form.activation,
+          .weight_on_input = form.weight_on_input,
+          .w1_bias = bias,
+          .w2_bias = bias};
+}
+
+// How many more experts and slots the shared experts make.
+int64_t shared_slots(const ModelLayer& layer) {
+  if (!layer.shared) return 0;
+  const SharedExpert& shared = *layer.shared;
+  ExpertForm routed = layer.form;
+  routed.weight_on_input = false;
+  if (shared.width % layer.width != 0 || shared.form != routed || layer.channels != layer.hidden) {
+    fail(ErrorKind::Argument,
+         "FUSE_SHARED=1 needs shared experts of the routed ones' form and sizes, and this model's "
+         "are {} by {}, beside {} by {}",
+         shared.width, layer.hidden, layer.width, layer.channels);
+  }
+  return shared.width / layer.width;
+}
+
+Part experts_part(const ModelLayer& layer, MoeOptions variant, const ModelOptions& options,
+                  DType dtype, int64_t shared) {
+  if (layer.experts % options.expert_parallel != 0) {
+    fail(ErrorKind::Argument, "the model has {} experts, which --ep {} doesn't divide",
+         layer.experts, options.expert_parallel);
+  }
+  variant.expert_map = options.expert_parallel > 1;
+  // For a norm to see each expert's output, each slot is a row of its own.
+  const bool is_normed = layer.form.normed;
+  Bindings bindings{
+      {{"E", layer.experts / options.expert_parallel + shared},
+       {"S", is_normed ? 1 : layer.top_k + shared},
+       {"H", layer.channels},
+       {"I", tensor_shard(layer.width, "the experts' width", options.tensor_parallel)}},
+      {{"F", dtype}}};
+  if (variant.expert_map) bindings.sizes["G"] = layer.experts + shared;
+  return {Kernel::from_source(moe_source(variant)), bindings, is_normed ? layer.top_k : 1};
 }
 
 // Routers with a bias work in f32.
-Part router_part(const ModelConfig& model, DType dtype) {
-  const ModelConfig::Router& router = model.router;
+Part router_part(const ModelRouter& router, int64_t top_k, DType dtype) {
+  if (router.scoring == "sqrtsoftplus") {
+    fail(ErrorKind::Argument, "scoring_func is sqrtsoftplus, which route doesn't take");
+  }
   std::string source = with_constant(Kernel::load("route").source(), "scale", router.scale);
   decltype(Bindings::dtypes) dtypes{{"F", DType::F32}, {"B", DType::F32}};
   if (!router.has_bias) {
@@ -66,59 +107,66 @@ Part router_part(const ModelConfig& model, DType dtype) {
     dtypes = {{"F", dtype}};
   }
   return {Kernel::from_source(source),
-          {{{"E", model.experts},
-            {"K", model.top_k},
-            {"SIGMOID", router.is_sigmoid},
+          {{{"E", router.choices},
+            {"K", top_k},
+            {"SIGMOID", router.scoring == "sigmoid"},
             {"BIASED", router.has_bias},
-            {"RENORMALIZE", router.renormalizes},
+            {"RENORMALIZE", router.renormalize},
             {"G", router.groups},
             {"TOP_G", router.top_groups}},
            dtypes}};
 }
 
-// What is tuned for one dtype of the model.
-struct Sweep {
-  std::set<int64_t> tokens;
-  std::set<DType> codes;  // Of FP8 experts.
-};
-
-std::vector<Part> parts_of(const ModelConfig& model, const ModelOptions& options, DType dtype,
-                           const Sweep& sweep) {
+std::vector<Part> parts_of(const ModelLayer& layer, const WeightFormat& weights,
+                           const ModelOptions& options, DType dtype, const Sweep& sweep) {
   std::vector<Part> parts;
-  parts.reserve(sweep.codes.size());
-  for (const DType codes : sweep.codes) parts.push_back(experts_part(model, options, dtype, codes));
-  if (!model.fp8_scales || !model.unquantized_experts.empty()) {
-    parts.push_back(experts_part(model, options, dtype, std::nullopt));
+  for (const bool fuses : sweep.fuses_shared) {
+    const int64_t shared = fuses ? shared_slots(layer) : 0;
+    for (const DType codes : sweep.codes) {
+      MoeOptions variant = options_of(layer.form, dtype);
+      variant.codes = codes;
+      variant.scales = *weights.fp8_scales;
+      parts.push_back(experts_part(layer, variant, options, dtype, shared));
+    }
+    if (!weights.fp8_scales || !weights.left_out.empty()) {
+      parts.push_back(experts_part(layer, options_of(layer.form, dtype), options, dtype, shared));
+    }
   }
-  parts.push_back(router_part(model, dtype));
-  if (model.shared_intermediate > 0) {
-    const int64_t width = tensor_shard(model, model.shared_intermediate,
-                                       "the shared expert's width", options.tensor_parallel);
+  if (layer.router) parts.push_back(router_part(*layer.router, layer.top_k, dtype));
+  if (!layer.shared || !sweep.fuses_shared.contains(false)) return parts;
+  const SharedExpert& shared = *layer.shared;
+  const int64_t width =
+      tensor_shard(shared.width, "the shared expert's width", options.tensor_parallel);
+  if (is_shipped(shared.form)) {
     parts.push_back(
-        {Kernel::load(model.activation + "_and_mul"), {{{"D", width}}, {{"F", dtype}}}});
+        {Kernel::load(shared.form.activation + "_and_mul"), {{{"D", width}}, {{"F", dtype}}}});
   }
-  if (model.gates_shared_expert) {
+  if (shared.is_scaled) {
     parts.push_back(
-        {Kernel::load("fused_gate_sigmoid_mul_add"), {{{"H", model.hidden}}, {{"F", dtype}}}});
+        {Kernel::load("fused_gate_sigmoid_mul_add"), {{{"H", layer.hidden}}, {{"F", dtype}}}});
   }
   return parts;
 }
 
-std::map<DType, Sweep> sweeps_of(const ModelConfig& model, const ModelOptions& options) {
+std::map<DType, Sweep> sweeps_of(const Model& model, const ModelOptions& options) {
   const Signature choices{.name = "a model",
                           .text =
-                              "set by its config, but for the token count T, the dtype F and the "
-                              "dtype W of FP8 experts",
+                              "set by its config, but for the token count T, the dtype F, the "
+                              "dtype W of FP8 experts, and FUSE_SHARED",
                           .type_parameters = {"F", "W"},
+                          .static_sizes = {"FUSE_SHARED"},
                           .dyn_sizes = {"T"}};
+  const bool is_fp8 = model.weights.fp8_scales.has_value();
   std::map<DType, Sweep> sweeps;
   for (Bindings& bindings : expand_settings(choices, options.settings)) {
-    if (bindings.dtypes.contains("W") && !model.fp8_scales) {
+    if (bindings.dtypes.contains("W") && !is_fp8) {
       fail(ErrorKind::Argument, "W is the dtype of FP8 experts, and this model has none");
     }
-    bindings.dtypes.insert({{"F", model.dtype}, {"W", model.codes}});
+    if (bindings.sizes["FUSE_SHARED"] > 1) fail(ErrorKind::Argument, "FUSE_SHARED is 0 or 1");
+    bindings.dtypes.insert({{"F", model.dtype}, {"W", model.weights.codes}});
     Sweep& sweep = sweeps[bindings.dtypes.at("F")];
-    if (model.fp8_scales) sweep.codes.insert(bindings.dtypes.at("W"));
+    sweep.fuses_shared.insert(bindings.sizes["FUSE_SHARED"] == 1);
+    if (is_fp8) sweep.codes.insert(bindings.dtypes.at("W"));
     if (bindings.sizes.contains("T")) {
       sweep.tokens.insert(bindings.sizes.at("T"));
       continue;
@@ -133,18 +181,49 @@ std::string_view scaled_by(MoeScales scales) {
   return scales == MoeScales::Channel ? "channels" : "tensors";
 }
 
-std::string summary_of(const ModelConfig& model, const std::map<DType, Sweep>& sweeps) {
+std::string summary_of(const Model& model, const std::map<DType, Sweep>& sweeps) {
   std::string dtypes;
   for (const auto& [dtype, sweep] : sweeps)
     dtypes.append(dtypes.empty() ? "" : " and ").append(name_of(dtype));
+  const ModelLayer& layer = model.layers.front();
+  const auto scales = model.weights.fp8_scales;
   return fmt::format(
-      "{}: {} of {} experts, hidden size {}, width {}, {}{}, {} routing{}", model.type, model.top_k,
-      model.experts, model.hidden, model.intermediate, dtypes,
-      model.fp8_scales ? fmt::format(" with FP8 experts scaled by {}", scaled_by(*model.fp8_scales))
-                       : "",
-      model.router.is_sigmoid ? "sigmoid" : "softmax",
-      model.shared_intermediate > 0 ? fmt::format(", shared width {}", model.shared_intermediate)
-                                    : "");
+      "{}: {} of {} experts, hidden size {}, width {}, {}{}, {} routing{}{}", model.type,
+      layer.top_k, layer.experts, layer.channels, layer.width, dtypes,
+      scales ? fmt::format(" with FP8 experts scaled by {}", scaled_by(*scales)) : "",
+      layer.router ? layer.router->scoring : "its own",
+      layer.shared ? fmt::format(", shared width {}", layer.shared->width) : "",
+      model.layers.size() > 1 ? fmt::format("; {} kinds of layer in all", model.layers.size()) : "");
+}
+
+std::vector<std::string> notes_of(const Model& model, const ModelOptions& options) {
+  std::vector<std::string> notes = model.notes;
+  const auto note = [&](std::string text) {
+    if (std::ranges::count(notes, text) == 0) notes.push_back(std::move(text));
+  };
+  const WeightFormat& weights = model.weights;
+  if (!weights.name.empty() && !weights.fp8_scales) {
+    note(fmt::format("the weights are quantised ({}) in a way that isobit doesn't read; the plan "
+                     "is for dequantised ones",
+                     weights.name));
+  }
+  for (const ModelLayer& layer : model.layers) {
+    const int64_t width = layer.width / options.tensor_parallel;
+    if (weights.fp8_scales == MoeScales::Block && width % kScaleBlock != 0) {
+      note(fmt::format(
+          "an expert's width on one GPU is {}, which cuts the checkpoint's blocks of {}; "
+          "such weights must be padded or quantised again, or the experts divided with --ep",
+          width, kScaleBlock));
+    }
+    if (layer.shared && !is_shipped(layer.shared->form)) {
+      note("the activation of a shared expert beside the others stays with the framework");
+    }
+  }
+  if (!weights.left_out.empty()) {
+    note(fmt::format("the quantisation leaves out {}, so the plan has experts that aren't FP8 too",
+                     weights.left_out));
+  }
+  return notes;
 }
 
 }  // namespace
@@ -153,26 +232,21 @@ ModelPlan plan_model(const std::string& path, const ModelOptions& options) {
   if (std::min(options.tensor_parallel, options.expert_parallel) < 1) {
     fail(ErrorKind::Argument, "a parallel size must be 1 or more");
   }
-  const ModelConfig model = tuner::read_model_config(path);
+  const Model model = read_model(path);
   const std::map<DType, Sweep> sweeps = sweeps_of(model, options);
-  ModelPlan plan{summary_of(model, sweeps), model.assumptions};
-  const int64_t width = model.intermediate / options.tensor_parallel;
-  if (model.fp8_scales == MoeScales::Block && width % kScaleBlock != 0) {
-    plan.notes.push_back(fmt::format(
-        "an expert's width on one GPU is {}, which cuts the checkpoint's blocks of {}; "
-        "such weights must be padded or quantised again, or the experts divided with --ep",
-        width, kScaleBlock));
-  }
-  if (!model.unquantized_experts.empty()) {
-    plan.notes.push_back(
-        fmt::format("the quantisation leaves out {}, so the plan has experts that aren't FP8 too",
-                    model.unquantized_experts));
-  }
+  ModelPlan plan{summary_of(model, sweeps), notes_of(model, options)};
+  // Layers that differ may still share a part, such as their router.
+  std::set<std::string> names;
   for (const auto& [dtype, sweep] : sweeps) {
-    for (Part& part : parts_of(model, options, dtype, sweep)) {
-      for (const int64_t count : sweep.tokens) {
-        part.bindings.sizes["T"] = count;
-        plan.workload.push_back({part.kernel, part.bindings});
+    for (const ModelLayer& layer : model.layers) {
+      for (Part& part : parts_of(layer, model.weights, options, dtype, sweep)) {
+        if (!names.insert(name_of(Case{part.kernel, part.bindings})).second) continue;
+        for (const int64_t count : sweep.tokens) {
+          // A count too great for any tensor is refused later, so it only must not overflow.
+          const int64_t most = INT64_MAX / part.rows_per_token;
+          part.bindings.sizes["T"] = std::min(count, most) * part.rows_per_token;
+          plan.workload.push_back({part.kernel, part.bindings});
+        }
       }
     }
   }

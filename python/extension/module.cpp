@@ -16,6 +16,7 @@
 #include "isobit/route.h"
 #include "isobit/system.h"
 #include "isobit/tuning.h"
+#include "models.h"
 
 namespace isobit::python {
 namespace {
@@ -218,4 +219,5 @@ NB_MODULE(_core, module) {
   bind_dispatcher(module);
   bind_sources(module);
   bind_system(module);
+  bind_models(module);
 }

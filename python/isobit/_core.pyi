@@ -13,6 +13,43 @@ class View:
     @property
     def shape(self) -> list[int]: ...
 
+class ExpertForm:
+    activation: str
+    gated: bool
+    interleaved: bool
+    limit: float | None
+    limit_after_activation: bool
+    alpha: float | None
+    gate_softcap: float | None
+    up_softcap: float | None
+    has_biases: bool
+    weight_on_input: bool
+    normed: bool
+
+class ModelRouter:
+    choices: int
+    scoring: str
+    renormalize: bool
+    has_bias: bool
+    groups: int
+    top_groups: int
+    scale: float
+
+class SharedExpert:
+    width: int
+    form: ExpertForm
+    is_scaled: bool
+
+class ModelLayer:
+    experts: int
+    top_k: int
+    hidden: int
+    channels: int
+    width: int
+    form: ExpertForm
+    router: ModelRouter | None
+    shared: SharedExpert | None
+
 class Parameter:
     name: str
     is_output: bool
@@ -93,3 +130,6 @@ def version() -> str: ...
 def stats() -> dict[str, int]: ...
 def prometheus_stats() -> str: ...
 def set_launch_overlap(enabled: bool) -> None: ...
+def model_layers(config: str, /) -> list[ModelLayer]: ...
+def expert_forms(config: str, /) -> list[ExpertForm]: ...
+def model_table(name: str, /) -> str: ...

@@ -278,10 +278,6 @@ TEST(Models, ParallelismDividesTheWidthAndTheExperts) {
   EXPECT_EQ(shapes_of(plan_for_one_token(qwen, 8, 4).workload)[0],
             "fused_experts/E=32/F=bf16/G=128/H=2048/I=96/S=8/T=1");
   EXPECT_THAT(refusal([&] { plan_for_one_token(config_of("glm5"), 3); }), HasSubstr("isobit pad"));
-  for (const char* unpaddable : {"mixtral", "olmoe", "qwen3_next", "qwen3_30b"}) {
-    EXPECT_THAT(refusal([&] { plan_for_one_token(config_of(unpaddable), 5); }),
-                HasSubstr("--tp 5 doesn't divide; choose a size"));
-  }
   EXPECT_THAT(refusal([&] { plan_for_one_token(qwen, 1, 3); }), HasSubstr("128 experts"));
   EXPECT_EQ(name_of(plan_model(qwen).workload.at(14)), "moe/E=128/F=bf16/H=2048/I=768/S=8/T=16384");
 }
@@ -416,8 +412,7 @@ TEST_F(Files, AConfigThatIsDenseUnknownOrAmbiguousIsCalledSo) {
               ElementsAre(HasSubstr("no dtype"), HasSubstr("mxfp4")));
   for (const auto& [keys, cause] : std::vector<std::pair<std::string, std::string>>{
            {R"("model_type": "llama")", "a dense model (llama)"},
-           {R"("model_type": "dbrx", "ffn_config": {"moe_num_experts": 16})",
-            "(dbrx) has ffn_config.moe_num_experts, but"},
+           {R"("model_type": "new_moe", "ffn_experts": 16)", "ffn_experts is 16, which"},
            {R"("name": "x")", "no model_type"},
            {R"("num_experts": 4)", "gives no num_experts_per_tok"},
            {R"("num_experts": 4, "num_experts_per_tok": 5)", "at most 4"},

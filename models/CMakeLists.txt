@@ -1,0 +1,1 @@
+isobit_embed(isobit_models models *.jsonc)
