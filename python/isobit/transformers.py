@@ -4,54 +4,85 @@ import isobit.transformers
 model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="isobit")
 """
 
-from typing import Any
+import functools
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import torch
+from transformers import PreTrainedModel
 from transformers.integrations import finegrained_fp8, moe
+from transformers.quantizers.base import HfQuantizer
 
-from isobit import ops, torch_ops
+from isobit import ops, torch_ops  # noqa: F401 (A trace can't register the operations.)
+from isobit._experts_modules import BLOCK, Layer, has_hook, layer_of
 from isobit._frameworks import Tensor
 
 NAME = "isobit"
-_BLOCK = 128
-
-# Values of a config's hidden_act that isobit knows by another name.
-_ALIASES = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
-def _is_fp8(experts: Any) -> bool:
-    return hasattr(experts, "down_proj_scale_inv")
+def _checked(experts: Any) -> Layer:
+    """The check is made again whenever the module has changed."""
+    known: tuple[object, Layer] | None = getattr(experts, "_isobit", None)
+    if known and torch.compiler.is_compiling():
+        return known[1]
+    public = {key: value for key, value in vars(experts).items() if key[0] != "_"}
+    now = (public, dict(experts._modules), [*experts._parameters, *experts._buffers])
+    if known and known[0] == now:
+        return known[1]
+    try:
+        layer = layer_of(experts)
+    except ValueError as error:
+        raise ValueError(
+            f"experts_implementation={NAME!r} can't run {type(experts).__name__}: {error}"
+        ) from None
+    experts._isobit = (now, layer)
+    return layer
 
 
-def _has_plain_gate(experts: Any) -> bool:
-    if _is_fp8(experts):
-        return experts.swiglu_alpha is None and experts.swiglu_limit is None
-    return type(experts)._apply_gate is moe._default_apply_gate
+def _by_rows(experts: Any, name: str) -> Tensor:
+    """Weights as [experts, outputs, inputs]."""
+    weights = getattr(experts, name)
+    if not experts.is_transposed:
+        return weights
+    may_move = type(weights) is torch.nn.Parameter and not torch.compiler.is_compiling()
+    if may_move and weights.stride(1) != 1:
+        # The parameter keeps its shape and values, and its bytes move once to where the tuned
+        # kernels read them.
+        with torch.inference_mode(weights.is_inference()):
+            weights.data = weights.data.mT.contiguous().mT
+    return weights.mT
 
 
-def _activation(experts: Any) -> str:
-    """Refuses a layer that computes something other than `fused_experts` does."""
-    config = experts.config
-    name = getattr(config, "hidden_act", None) or getattr(config, "hidden_activation", None)
-    if name is None and getattr(experts, "act_fn", None) is torch.nn.functional.silu:
-        name = "silu"  # LFM2 has it in its code.
-    activation = _ALIASES.get(str(name), str(name))
-    if not experts.has_gate or not _has_plain_gate(experts):
-        lacking = "its own gating"
-    elif _is_fp8(experts) and list(experts.block_size or ()) != [_BLOCK, _BLOCK]:
-        lacking = f"FP8 scales for blocks of {experts.block_size}"
-    elif _is_fp8(experts) and experts.intermediate_dim % _BLOCK:
-        # transformers joins the scales of gate and up, so their blocks aren't those of the rows.
-        lacking = "FP8 gate and up weights that end in partial blocks"
-    elif experts.is_transposed or not experts.is_concatenated:
-        lacking = "transposed or interleaved weights"
-    elif not hasattr(ops, f"{activation}_and_mul"):
-        lacking = f"the activation {name!r}"
-    else:
-        return activation
-    raise ValueError(
-        f"{type(experts).__name__} has {lacking}, which experts_implementation={NAME!r} lacks"
-    )
+class _ForwardOnly(torch.autograd.Function):
+    """A backward pass through this is an error. A plain call would cut the gradient in silence."""
+
+    @staticmethod
+    def forward(_: Any, options: dict[str, Any], *tensors: Tensor) -> Tensor:
+        return ops.fused_experts(*tensors[:5], **options)
+
+    @staticmethod
+    def backward(*_: Any) -> NoReturn:
+        raise RuntimeError("isobit.fused_experts has no backward pass")
+
+
+def _run(experts: Any, layer: Layer, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    w1, w2 = _by_rows(experts, layer.first), _by_rows(experts, "down_proj")
+    more: dict[str, Any] = {}
+    if experts.has_bias:
+        more["w1_bias"] = getattr(experts, f"{layer.first}_bias")
+        more["w2_bias"] = experts.down_proj_bias
+    # Tuning tables have the layer with f32 scales and router weights.
+    options = layer.options
+    if w2.element_size() == 1:
+        more["w1_scale"] = getattr(experts, f"{layer.first}_scale_inv").float()
+        more["w2_scale"] = experts.down_proj_scale_inv.float()
+        options = {**options, "block_shape": [BLOCK, BLOCK]}
+    inputs: list[Tensor] = [x, w1, w2, weights.float(), ids]
+    if torch.is_grad_enabled():
+        return _ForwardOnly.apply({**options, **more}, *inputs, *more.values())  # type: ignore[no-untyped-call]
+    return ops.fused_experts(*inputs, **options, **more)
 
 
 def experts_forward(
@@ -60,31 +91,96 @@ def experts_forward(
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    w1, w2, activation = experts.gate_up_proj, experts.down_proj, _activation(experts)
-    b1 = experts.gate_up_proj_bias if experts.has_bias else None
-    b2 = experts.down_proj_bias if experts.has_bias else None
-    s1 = experts.gate_up_proj_scale_inv if _is_fp8(experts) else None
-    s2 = experts.down_proj_scale_inv if _is_fp8(experts) else None
-    blocks = [_BLOCK, _BLOCK] if _is_fp8(experts) else None
-    # Tuning tables have the layer with f32 router weights.
-    inputs = (hidden_states, w1, w2, top_k_weights.float(), top_k_index)
-    if torch.is_grad_enabled():
-        # A backward pass through this is an error. A plain call would cut the gradient in silence.
-        return torch_ops.NAMESPACE.fused_experts(
-            *inputs, s1, s2, None, b1, b2, activation, False, -1, blocks
+    layer = _checked(experts)
+    if not layer.is_normed:
+        return _run(experts, layer, hidden_states, top_k_index, top_k_weights)
+    # The model's own norm needs each expert's output, so each slot is a row of its own.
+    ids = top_k_index.reshape(-1, 1)
+    rows = hidden_states.repeat_interleave(top_k_index.shape[1], 0)
+    outputs = _run(experts, layer, rows, ids, torch.ones_like(ids, dtype=torch.float32))
+    normed = experts._apply_post_expert_norm(outputs, ids[:, 0].clamp(max=experts.num_experts - 1))
+    weighted = normed.unflatten(0, top_k_index.shape).float() * top_k_weights[..., None]
+    return weighted.sum(1).to(hidden_states.dtype)
+
+
+def _without_hooks(module: torch.nn.Module, name: str = "") -> Iterator[str]:
+    """The classes of the routed experts in `module` that transformers runs only by itself."""
+    if has_hook(module) or "shared" in name:
+        return
+    inner = [kind for key, child in module.named_children() for kind in _without_hooks(child, key)]
+    yield from inner
+    is_experts = name == "experts" or re.search("(Experts|Mo[eE])$", type(module).__name__)
+    if is_experts and not inner and not any(map(has_hook, module.modules())):
+        yield type(module).__name__
+
+
+def _check_model(model: Any, is_chosen: Callable[[Any], bool]) -> None:
+    """Refuses or reports, before any forward pass, the experts that isobit would not run."""
+    parts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    if not any(is_chosen(each.config) for each in parts):
+        return
+    for module in model.modules():
+        if has_hook(module) and is_chosen(module.config):
+            _checked(module)
+    for kind in dict.fromkeys(_without_hooks(model)):
+        warnings.warn(
+            f"experts_implementation={NAME!r} is not used for {kind}: this version of transformers "
+            "has no hook there, and runs those experts itself",
+            stacklevel=1,
         )
-    return ops.fused_experts(
-        *inputs,
-        activation=activation,
-        w1_bias=b1,
-        w2_bias=b2,
-        w1_scale=s1,
-        w2_scale=s2,
-        block_shape=blocks,
-    )
+
+
+def _uses_isobit(config: Any) -> bool:
+    return getattr(config, "_experts_implementation", None) == NAME
+
+
+def _around(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a method with the decorated function, which gets the method first."""
+
+    def replace(function: Callable[..., Any]) -> None:
+        method = getattr(owner, name)
+
+        @functools.wraps(method)
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            return function(method, *arguments, **keywords)
+
+        setattr(owner, name, wrapper)
+
+    return replace
+
+
+# transformers tells an implementation nothing until a forward pass, and nothing at all of experts
+# with no hook. So these are the moments at which a model is built, quantised or switched.
+@_around(PreTrainedModel, "post_init")
+def _after_building(method: Callable[..., Any], model: Any) -> None:
+    method(model)
+    _check_model(model, _uses_isobit)
+
+
+@_around(HfQuantizer, "preprocess_model")
+def _after_quantizing(
+    method: Callable[..., Any], quantizer: Any, model: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    result = method(quantizer, model, *arguments, **keywords)
+    _check_model(model, _uses_isobit)
+    return result
+
+
+@_around(PreTrainedModel, "set_experts_implementation")
+def _before_switching(method: Callable[..., Any], model: Any, experts_implementation: Any) -> None:
+    is_whole = not isinstance(experts_implementation, dict)
+    names = [experts_implementation] if is_whole else experts_implementation.values()
+    _check_model(model, lambda _: NAME in names)
+    method(model, experts_implementation)
+
+
+# The first releases of version 5 take only their own names.
+@_around(PreTrainedModel, "get_correct_experts_implementation")
+def _accept_name(method: Callable[..., Any], model: Any, requested_experts: Any) -> Any:
+    return NAME if requested_experts == NAME else method(model, requested_experts)
 
 
 moe.ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
-# The first releases of version 5 give no choice for FP8 experts.
+# They give no choice for FP8 experts either.
 if hasattr(finegrained_fp8, "ALL_FP8_EXPERTS_FUNCTIONS"):
     finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts_forward)

@@ -1,3 +1,4 @@
+import copy
 import json
 import runpy
 from pathlib import Path
@@ -9,6 +10,7 @@ from helpers import DEVICE
 import isobit
 
 transformers = pytest.importorskip("transformers")
+finegrained_fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
 pytest.importorskip("isobit.transformers")
 
 SMALL = {
@@ -33,7 +35,9 @@ LFM2 = transformers.Lfm2MoeConfig(
 
 def make_model(config):
     auto = transformers.AutoModelForCausalLM
-    return auto.from_config(config, experts_implementation="isobit").to(DEVICE).eval()
+    return (
+        auto.from_config(copy.deepcopy(config), experts_implementation="isobit").to(DEVICE).eval()
+    )
 
 
 def prompt():
@@ -72,6 +76,9 @@ def fp8_experts(inner, block_size):
     return model.model.layers[0].mlp.experts.to_empty(device=DEVICE)
 
 
+@pytest.mark.skipif(
+    not hasattr(finegrained_fp8, "ALL_FP8_EXPERTS_FUNCTIONS"), reason="FP8 experts have no hook"
+)
 @torch.no_grad()
 def test_fp8_experts_run_on_their_own_codes_and_scales():
     experts = fp8_experts(128, (128, 128))
@@ -95,10 +102,87 @@ def test_training_is_an_error_and_not_a_lost_gradient():
         logits.sum().backward()
 
 
-def test_a_layer_that_computes_something_else_is_refused():
+def test_a_layer_that_computes_something_else_is_refused_as_it_loads():
     config = transformers.MixtralConfig(**SMALL, intermediate_size=8, hidden_act="relu")
-    with pytest.raises(ValueError, match="activation 'relu'"):
-        make_model(config)(prompt())
+    with pytest.raises(ValueError, match=r"MixtralExperts.*hidden_act is .relu"):
+        make_model(config)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    with pytest.raises(ValueError, match="MixtralExperts"):
+        model.set_experts_implementation("isobit")
+    assert model(prompt().cpu()).logits.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("has_post_expert_norm", True),
+        ("has_new_feature", True),
+        ("is_plain", False),
+        ("post_expert_norm", torch.nn.LayerNorm(64)),
+        ("output_scale", torch.nn.Parameter(torch.ones(8))),
+        ("down_proj_bias", torch.nn.Parameter(torch.ones(8, 64))),
+        ("act_fn", torch.nn.GELU()),
+    ],
+)
+@torch.no_grad()
+def test_what_the_adapter_does_not_know_is_refused_by_name(name, value):
+    model = make_model(QWEN)
+    model(prompt())
+    setattr(model.model.layers[1].mlp.experts, name, value)
+    with pytest.raises(ValueError, match=f"Qwen3MoeExperts.*{name}"):
+        model(prompt())
+
+
+def test_a_gating_that_differs_only_at_large_values_is_refused(monkeypatch):
+    experts = type(make_model(QWEN).model.layers[0].mlp.experts)
+    plain = experts._apply_gate
+    monkeypatch.setattr(experts, "_apply_gate", lambda self, x: plain(self, x.clamp(max=5000)))
+    with pytest.raises(ValueError, match="its gating"):
+        make_model(QWEN)
+
+
+def test_experts_with_no_hook_are_reported():
+    config = transformers.Llama4TextConfig(
+        **SMALL, intermediate_size=8, intermediate_size_mlp=8, head_dim=16
+    )
+    with pytest.warns(UserWarning, match="is not used for Llama4TextExperts"):
+        model = make_model(config)
+    with pytest.warns(UserWarning, match="is not used for Llama4TextExperts"):
+        model.set_experts_implementation("isobit")
+
+
+def test_experts_that_a_quantizer_takes_away_from_the_hook_are_reported():
+    class Replacing(transformers.quantizers.HfQuantizer):
+        is_trainable = is_serializable = False
+
+        def _process_model_before_weight_loading(self, model, **_):
+            model.model.layers[0].mlp.experts = torch.nn.Identity()
+
+    quantizer = Replacing(transformers.FineGrainedFP8Config())
+    with pytest.warns(UserWarning, match="is not used for Identity"):
+        quantizer.preprocess_model(make_model(QWEN), dtype=torch.float32)
+
+
+@torch.no_grad()
+def test_transposed_weights_keep_their_values_and_can_be_saved(tmp_path):
+    config = transformers.GptOssConfig(**SMALL, num_local_experts=4, intermediate_size=48)
+    model, tokens = make_model(config), prompt()
+    before = {name: each.clone() for name, each in model.state_dict().items()}
+    with torch.inference_mode():
+        logits = model(tokens).logits
+    assert all(torch.equal(each, before[name]) for name, each in model.state_dict().items())
+    model.save_pretrained(tmp_path)
+    eager = type(model).from_pretrained(tmp_path, experts_implementation="eager").to(DEVICE)
+    torch.testing.assert_close(logits, eager(tokens).logits, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_the_experts_trace_as_one_graph():
+    experts = make_model(QWEN).model.layers[0].mlp.experts
+    x, weights = torch.randn(18, 64, device=DEVICE), torch.rand(18, 2, device=DEVICE)
+    ids = torch.randint(8, (18, 2), device=DEVICE)
+    traced = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    assert torch.equal(traced(x, ids, weights), experts(x, ids, weights))
 
 
 def test_the_example_runs(capsys, monkeypatch):
