@@ -13,8 +13,9 @@ ExitStatus export_onnx(const Arguments& arguments) {
 
 const Registration kExportOnnx({
     "export-onnx",
-    "Write one decode step of a Qwen3 or Llama checkpoint as ONNX",
-    {{"MODEL_DIR", "PATH", "A folder with config.json and safetensors files", Option::Required},
+    "Write one decode step of a Qwen or Llama checkpoint as ONNX",
+    {{"MODEL_DIR", "PATH", "A folder with config.json and safetensors files, or a Hub name",
+      Option::Required},
      {"--cache-len", "N", "The slots of the KV cache", Option::Required},
      {"--out", "FILE.onnx", "The graph. Its manifest goes beside it", Option::Required}},
     export_onnx,

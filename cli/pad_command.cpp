@@ -14,7 +14,8 @@ ExitStatus pad(const Arguments& arguments) {
 const Registration kPad({
     "pad",
     "Zero-pad a checkpoint so that it splits over a number of GPUs",
-    {{"MODEL_DIR", "PATH", "A folder with config.json and safetensors files", Option::Required},
+    {{"MODEL_DIR", "PATH", "A folder with config.json and safetensors files, or a Hub name",
+      Option::Required},
      {"--tp", "N", "The number of GPUs", Option::Required},
      {"--out", "OUT_DIR", "A new folder for the padded checkpoint", Option::Required}},
     pad,

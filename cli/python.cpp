@@ -1,11 +1,14 @@
 #include "python.h"
 
+#include <fcntl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 #include <cerrno>
 #include <climits>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "support/environment.h"
@@ -13,6 +16,8 @@
 
 namespace isobit::cli {
 namespace {
+
+constexpr int kEnvironmentStatus = 3;
 
 // The working directory, which may be a downloaded model's, is taken off the import path.
 constexpr const char* kScript = R"(
@@ -49,6 +54,34 @@ void continue_in_python(const std::vector<std::string>& words) {
   execvp(python.c_str(), const_cast<char* const*>(argv.data()));
   fail(ErrorKind::Environment, "this command needs Python, but {} can't be run: {}", python,
        std::strerror(errno));
+}
+
+std::string ask_python(const std::vector<std::string>& words) {
+  std::fflush(stdout);
+  std::array<int, 2> ends{};
+  const pid_t child = pipe2(ends.data(), O_CLOEXEC) == 0 ? fork() : -1;
+  if (child < 0) fail(ErrorKind::Environment, "Python can't be started: {}", std::strerror(errno));
+  if (child == 0) {
+    dup2(ends[1], STDOUT_FILENO);
+    try {
+      continue_in_python(words);
+    } catch (const Error& error) {
+      fmt::print(stderr, "isobit: {}\n", error.what());
+      _exit(kEnvironmentStatus);
+    }
+  }
+  close(ends[1]);
+  std::string answer;
+  std::array<char, PATH_MAX> piece{};
+  for (ssize_t count = 0; (count = read(ends[0], piece.data(), piece.size())) > 0;) {
+    answer.append(piece.data(), count);
+  }
+  close(ends[0]);
+  int status = 0;
+  if (waitpid(child, &status, 0) != child || status != 0) {
+    std::exit(WIFEXITED(status) && status != 0 ? WEXITSTATUS(status) : kEnvironmentStatus);
+  }
+  return answer;
 }
 
 }  // namespace isobit::cli

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "python.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -19,6 +20,14 @@ bool names_workload(const std::string& subject) {
   if (lower.ends_with(".kern") || std::ranges::count(shipped, subject) > 0) return false;
   struct stat file{};
   return stat(subject.c_str(), &file) == 0;
+}
+
+// What may be OWNER/NAME on the Hugging Face Hub becomes a folder with that model's configs.
+std::string local_model(const std::string& model) {
+  const bool may_be_name = std::ranges::count(model, '/') == 1 && !model.ends_with(".json") &&
+                           model.front() != '.' && model.front() != '/' && model.back() != '/';
+  if (!may_be_name || access(model.c_str(), F_OK) == 0) return model;
+  return ask_python({"fetch-configs", model});
 }
 
 // What was read and assumed goes to standard error if standard output is for JSON.
@@ -90,7 +99,7 @@ std::vector<Option> input_options(const std::vector<Option>& own) {
   std::vector<Option> options{
       {"KERNEL", "", "Shipped kernels, path.kern[:name], or workload files", Option::Any},
       {"--set", "NAME=VALUE", "A size or a dtype; T=1,8,64 sweeps", Option::Any},
-      {"--model", "PATH", "What this config.json, or model folder, needs", Option::Any},
+      {"--model", "PATH", "What this config.json, model folder or Hub name needs", Option::Any},
       {"--tp", "N", "The model's tensor-parallel size"},
       {"--ep", "N", "The model's expert-parallel size"}};
   options.insert(options.end(), own.begin(), own.end());
@@ -140,7 +149,9 @@ Workload named_workload(const Arguments& arguments, DeviceKind device) {
       if (names.insert(name_of(item)).second) workload.push_back(item);
     }
   };
-  for (const std::string& path : arguments.list("--model")) add(model_workload(arguments, path));
+  for (const std::string& model : arguments.list("--model")) {
+    add(model_workload(arguments, local_model(model)));
+  }
   for (const std::string& subject : arguments.list("KERNEL")) {
     add(names_workload(subject) ? read_workload(subject, device)
                                 : kernel_workload(arguments, subject));

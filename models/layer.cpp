@@ -73,20 +73,18 @@ void read_groups(const Section& fields, int64_t top_k, ModelRouter& router) {
     router.groups = groups;
     router.top_groups = top_groups;
   } else if (fields.given("groups")) {
-    fields["groups"].refuse(
-        fmt::format("a divisor of {} whose best {} groups hold {} experts", router.choices,
-                    top_groups, top_k));
+    fields["groups"].refuse(fmt::format("a divisor of {} whose best {} groups hold {} experts",
+                                        router.choices, top_groups, top_k));
   }
 }
 
 ModelRouter router_of(const Section& fields, const ModelLayer& layer) {
   const std::string method = fields["method"].word();
-  ModelRouter router{
-      .choices = layer.experts + fields["weightless_experts"].size().value_or(0),
-      .scoring = one_of(kScorings, fields["scoring"].word(), fields["scoring"]),
-      .renormalize = fields["renormalize"].flag() && !fields.nulls("renormalize"),
-      .has_bias = fields["bias"].flag() || method == kMethods.back(),
-      .scale = fields["scale"].factor().value_or(1)};
+  ModelRouter router{.choices = layer.experts + fields["weightless_experts"].size().value_or(0),
+                     .scoring = one_of(kScorings, fields["scoring"].word(), fields["scoring"]),
+                     .renormalize = fields["renormalize"].flag() && !fields.nulls("renormalize"),
+                     .has_bias = fields["bias"].flag() || method == kMethods.back(),
+                     .scale = fields["scale"].factor().value_or(1)};
   if (router.scale == 0) fields["scale"].refuse("a positive number");
   if (router.scoring == "softmax" && fields["softmax_of_chosen"].flag()) router.renormalize = true;
   // The routers with a bias don't read the method.

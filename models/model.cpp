@@ -50,9 +50,8 @@ void check_keys(const Section& section, Model& model) {
          value.origin, value.key, json_excerpt(*value.json));
   }
   if (off.empty()) return;
-  add_once(model.notes,
-           fmt::format("these unknown keys were taken to be off: {:.300}",
-                       fmt::format("{}", fmt::join(off, ", "))));
+  add_once(model.notes, fmt::format("these unknown keys were taken to be off: {:.300}",
+                                    fmt::format("{}", fmt::join(off, ", "))));
 }
 
 void read_layers(const Section& section, Model& model) {

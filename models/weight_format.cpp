@@ -85,7 +85,8 @@ WeightFormat format_by_method(const Value& quantization, const Value& expert_dty
 }
 
 std::string experts_left_out(const Value& quantization) {
-  for (const char* key : {"modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"}) {
+  for (const char* key :
+       {"modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"}) {
     if (!quantization[key]) continue;
     for (const json& name : *quantization[key].json) {
       if (!name.is_string()) {

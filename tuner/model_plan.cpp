@@ -193,7 +193,8 @@ std::string summary_of(const Model& model, const std::map<DType, Sweep>& sweeps)
       scales ? fmt::format(" with FP8 experts scaled by {}", scaled_by(*scales)) : "",
       layer.router ? layer.router->scoring : "its own",
       layer.shared ? fmt::format(", shared width {}", layer.shared->width) : "",
-      model.layers.size() > 1 ? fmt::format("; {} kinds of layer in all", model.layers.size()) : "");
+      model.layers.size() > 1 ? fmt::format("; {} kinds of layer in all", model.layers.size())
+                              : "");
 }
 
 std::vector<std::string> notes_of(const Model& model, const ModelOptions& options) {
@@ -203,9 +204,10 @@ std::vector<std::string> notes_of(const Model& model, const ModelOptions& option
   };
   const WeightFormat& weights = model.weights;
   if (!weights.name.empty() && !weights.fp8_scales) {
-    note(fmt::format("the weights are quantised ({}) in a way that isobit doesn't read; the plan "
-                     "is for dequantised ones",
-                     weights.name));
+    note(
+        fmt::format("the weights are quantised ({}) in a way that isobit doesn't read; the plan "
+                    "is for dequantised ones",
+                    weights.name));
   }
   for (const ModelLayer& layer : model.layers) {
     const int64_t width = layer.width / options.tensor_parallel;

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from isobit._checkpoint import pad_checkpoint
+from isobit._model_files import CONFIGS, model_folder
 
 _BAD_INPUT = 2
 _ENVIRONMENT = 3
@@ -20,16 +21,19 @@ def _require(feature: str, library: str, extra: str, *modules: str) -> None:
 
 
 def _run(command: str, *words: str) -> int:
+    if command == "fetch-configs":
+        sys.stdout.buffer.write(bytes(model_folder(words[0], only=CONFIGS)))
+        return 0
     if command == "pad":
         model, target, gpus = words
-        pad_checkpoint(Path(model), Path(target), int(gpus))
+        pad_checkpoint(model, Path(target), int(gpus))
         return 0
     if command == "export-onnx":
         _require(command, "PyTorch and ONNX", "edge", "torch", "onnxscript", "safetensors")
         from isobit.edge._onnx import export_checkpoint
 
         model, target, cache_len = words
-        export_checkpoint(Path(model), int(cache_len), Path(target))
+        export_checkpoint(model, int(cache_len), Path(target))
         return 0
     _require("--ray", "Ray", "ray", "ray")
     from isobit import _ray

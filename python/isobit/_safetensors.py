@@ -15,17 +15,40 @@ _LENGTH_BYTES = 8
 _MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
 _PIECE_BYTES = 1 << 18
 _METADATA = "__metadata__"
+_MOST_INTEGERS = 8
+# Those whose name bears on a tensor's layout, as PyTorch has them.
+_DTYPES = {
+    "U8": "uint8",
+    "I8": "int8",
+    "I32": "int32",
+    "I64": "int64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
     dtype: str
     shape: list[int]
+    path: Path
     offset: int  # In the file.
     size: int
 
+    @property
+    def framework_dtype(self) -> str:
+        return _DTYPES.get(self.dtype, self.dtype)
+
+    def integers(self) -> list[int]:
+        """The first few values of a vector of integers."""
+        width = self.size // max(self.shape[0], 1)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            pieces = [file.read(width) for _ in range(min(self.shape[0], _MOST_INTEGERS))]
+        return [int.from_bytes(piece, "little") for piece in pieces]
+
     def grown_size(self, growth: Growth | None) -> int:
-        return self.size // self.shape[growth.axis] * growth.size if growth else self.size
+        return self.size * growth.size // self.shape[growth.axis] if growth else self.size
 
 
 class Shard:
@@ -42,7 +65,8 @@ class Shard:
         try:
             header = json.loads(text)
             self._metadata = header.pop(_METADATA, None)
-            entries = {name: _entry(item, _LENGTH_BYTES + length) for name, item in header.items()}
+            start = _LENGTH_BYTES + length
+            entries = {name: _entry(item, path, start) for name, item in header.items()}
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ValueError(f"{path} has a damaged header: {error!r}") from None
         self.entries = dict(sorted(entries.items(), key=lambda pair: pair[1].offset))
@@ -54,12 +78,11 @@ class Shard:
         with self.path.open("rb") as source, path.open("xb") as target:
             target.write(self._header(growths))
             for name, entry in self.entries.items():
-                growth = growths.get(name)
-                runs = math.prod(entry.shape[: growth.axis]) if growth else 1
                 source.seek(entry.offset)
-                for _ in range(runs):
-                    _copy(source, target, entry.size // runs)
-                    target.write(bytes((entry.grown_size(growth) - entry.size) // runs))
+                if name in growths:
+                    _copy_grown(source, target, entry, growths[name])
+                else:
+                    _copy(source, target, entry.size)
             target.flush()
             os.fsync(target.fileno())
 
@@ -76,12 +99,12 @@ class Shard:
         return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
-def _entry(item: dict[str, Any], data_offset: int) -> Entry:
+def _entry(item: dict[str, Any], path: Path, data_offset: int) -> Entry:
     (start, end), shape = item["data_offsets"], list(item["shape"])
     numbers = (start, end, end - start, *shape)
     if not all(isinstance(number, int) and number >= 0 for number in numbers):
         raise ValueError(f"shape {shape} at [{start}, {end}]")
-    return Entry(str(item["dtype"]), shape, data_offset + start, end - start)
+    return Entry(str(item["dtype"]), shape, path, data_offset + start, end - start)
 
 
 def _copy(source: BinaryIO, target: BinaryIO, size: int) -> None:
@@ -91,3 +114,26 @@ def _copy(source: BinaryIO, target: BinaryIO, size: int) -> None:
             raise OSError(f"{source.name} shrank while it was read")
         target.write(piece)
         size -= len(piece)
+
+
+def _copy_grown(source: BinaryIO, target: BinaryIO, entry: Entry, growth: Growth) -> None:
+    start, grown = target.tell(), entry.grown_size(growth)
+    rows = math.prod(entry.shape[: growth.axis])
+    for _ in range(rows):
+        run, new_run = entry.size // rows // growth.parts, grown // rows // growth.new_parts
+        for _ in range(growth.parts):
+            _copy(source, target, run)
+            _write_zeros(target, new_run - run)
+        _write_zeros(target, new_run * (growth.new_parts - growth.parts))
+    if target.tell() != start + grown:
+        raise ValueError(f"{entry.path} has {entry.size} bytes for a shape of {entry.shape}")
+    for first, stop, value in growth.fills:
+        width = grown // growth.size
+        target.seek(start + first * width)
+        target.write(value.to_bytes(width, "little") * (stop - first))
+        target.seek(start + grown)
+
+
+def _write_zeros(target: BinaryIO, size: int) -> None:
+    for done in range(0, size, _PIECE_BYTES):
+        target.write(bytes(min(size - done, _PIECE_BYTES)))

@@ -55,21 +55,21 @@ class Plans : public ::testing::Test {
 TEST_F(Plans, AKeyThatChangesTheLayerIsFollowedOrRefused) {
   for (const char* type : {"deepseek_v3", "qwen3_moe", "new_moe"}) {
     const std::vector<std::string> plain = names(config_with(type, ""));
-    for (const auto& [key, value] : std::map<std::string, std::string>{
-             {"scoring_func", R"("sqrtsoftplus")"},
-             {"score_function", R"("tanh")"},
-             {"moe_latent_size", "16"},
-             {"routed_expert_hidden_size", "16"},
-             {"swiglu_limit", "10"},
-             {"swiglu_alpha", "1.5"},
-             {"mlp_gate_softcap", "4"},
-             {"zero_expert_num", "16"},
-             {"shared_intermediate_size", "48"},
-             {"moe_apply_router_weight_on_input", "true"},
-             {"expert_output_scale", "2.0"},
-             {"router_temperature", "0.5"},
-             {"moe_config", R"({"new": 1})"},
-             {"ffn_act", R"("relu")"}}) {
+    for (const auto& [key, value] :
+         std::map<std::string, std::string>{{"scoring_func", R"("sqrtsoftplus")"},
+                                            {"score_function", R"("tanh")"},
+                                            {"moe_latent_size", "16"},
+                                            {"routed_expert_hidden_size", "16"},
+                                            {"swiglu_limit", "10"},
+                                            {"swiglu_alpha", "1.5"},
+                                            {"mlp_gate_softcap", "4"},
+                                            {"zero_expert_num", "16"},
+                                            {"shared_intermediate_size", "48"},
+                                            {"moe_apply_router_weight_on_input", "true"},
+                                            {"expert_output_scale", "2.0"},
+                                            {"router_temperature", "0.5"},
+                                            {"moe_config", R"({"new": 1})"},
+                                            {"ffn_act", R"("relu")"}}) {
       const std::string config = config_with(type, fmt::format(R"("{}": {})", key, value));
       if (const std::string error = refusal(config); error != "no error") {
         EXPECT_THAT(error, HasSubstr(key));
@@ -89,8 +89,8 @@ TEST_F(Plans, KeysThatChangeNothingAreNoObstacle) {
 }
 
 TEST_F(Plans, ExpertsWorkInTheLatentChannelsAndTheSharedGateInAll) {
-  const std::string config = config_with(
-      "qwen2_moe", R"("moe_latent_size": 16, "shared_expert_intermediate_size": 8)");
+  const std::string config =
+      config_with("qwen2_moe", R"("moe_latent_size": 16, "shared_expert_intermediate_size": 8)");
   EXPECT_THAT(names(config), ElementsAre("moe/E=16/F=bf16/H=16/I=32/S=2/T=1", StartsWith("route"),
                                          "silu_and_mul/D=8/F=bf16/T=1", HasSubstr("/H=64/")));
   EXPECT_THAT(plan(config).notes, ElementsAre(HasSubstr("16 channels stays with the framework")));
@@ -153,8 +153,8 @@ TEST_F(Plans, TheFormatMayBeOnlyInModelOptsFile) {
 
 TEST_F(Plans, TooManyLayersAreRefused) {
   const std::vector<int> limits(5000, 1);
-  EXPECT_THAT(refusal(config_with("mixtral", fmt::format(R"("swiglu_limits": [{}])",
-                                                         fmt::join(limits, ",")))),
+  EXPECT_THAT(refusal(config_with("mixtral",
+                                  fmt::format(R"("swiglu_limits": [{}])", fmt::join(limits, ",")))),
               HasSubstr("limit of 4096 layers"));
 }
 

@@ -11,7 +11,7 @@ def small_step(group=2, layers=2, qk_norm=True):
     return with_random_norms(edge.DecodeStep(config))
 
 
-def small_model(kind="qwen3", **options):
+def small_model(kind="qwen3", rope=(), **options):
     config = transformers.AutoConfig.for_model(
         kind,
         hidden_size=48,
@@ -22,7 +22,7 @@ def small_model(kind="qwen3", **options):
         intermediate_size=72,
         vocab_size=50,
         rms_norm_eps=1e-3,
-        rope_parameters={"rope_type": "default", "rope_theta": 500.0},
+        rope_parameters={"rope_type": "default", "rope_theta": 500.0} | dict(rope),
         initializer_range=0.2,
         **options,
     )

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import math
 import os
 import resource
 import signal
@@ -36,11 +37,10 @@ PADDED = MODEL | {
 BF16, F32, U8, E4M3 = torch.bfloat16, torch.float32, torch.uint8, torch.float8_e4m3fn
 # Under model.layers: the dtype, the shape, and the padded shape if it is another.
 TENSORS = {
-    "0.self_attn.q_b_proj.weight": (E4M3, (128, 8), (192, 8)),
-    "0.self_attn.q_b_proj.weight_scale_inv": (F32, (1, 1), (2, 1)),
+    "0.self_attn.q_b_proj.weight": (BF16, (128, 8), (192, 8)),
     "0.self_attn.kv_b_proj.weight": (BF16, (224, 8), (336, 8)),
     "0.self_attn.o_proj.weight": (E4M3, (8, 128), (8, 192)),
-    "0.self_attn.o_proj.weight_scale_inv": (F32, (1, 1), (1, 2)),
+    "0.self_attn.o_proj.weight_scale": (F32, (8, 1), None),
     "0.self_attn.kv_a_proj_with_mqa.weight": (BF16, (128, 8), None),
     "0.self_attn.indexer.q_b_proj.weight": (BF16, (128, 8), None),
     "0.self_attn.indexer.k_proj.weight": (BF16, (32, 8), None),
@@ -48,6 +48,8 @@ TENSORS = {
     "1.self_attn.o_proj.weight": (BF16, (8, 32), (8, 48)),
     **{f"1.self_attn.{each}_proj.weight": (BF16, (32, 8), (48, 8)) for each in "qkv"},
     **{f"1.self_attn.{each}_conv1d.weight": (BF16, (32, 1, 4), (48, 1, 4)) for each in "qkv"},
+    "1.self_attn.f_a_proj.weight": (BF16, (16, 8), None),
+    "1.self_attn.f_b_proj.weight": (BF16, (32, 16), (48, 16)),
     "1.self_attn.dt_bias": (F32, (32,), (48,)),
     "1.self_attn.b_proj.weight": (BF16, (2, 8), (3, 8)),
     "1.self_attn.A_log": (F32, (2,), (3,)),
@@ -56,6 +58,11 @@ TENSORS = {
     "1.mlp.experts.0.gate_proj.weight_scale_inv": (F32, (2, 1), (3, 1)),
     "1.mlp.experts.0.down_proj.weight": (E4M3, (8, 256), (8, 384)),
     "1.mlp.experts.0.down_proj.weight_scale_inv": (F32, (1, 2), (1, 3)),
+    "1.mlp.experts.1.up_proj.weight": (E4M3, (256, 8), (384, 8)),
+    "1.mlp.experts.1.up_proj.weight_scale": (F32, (256, 1), (384, 1)),
+    "1.mlp.experts.1.down_proj.weight": (E4M3, (8, 256), (8, 384)),
+    "1.mlp.experts.1.down_proj.weight_scale": (F32, (8, 1), None),
+    "1.mlp.experts.2.down_proj.weight_scale": (F32, (), None),
     "1.mlp.experts.10.up_proj.weight": (U8, (256, 16), (384, 16)),
     "1.mlp.experts.10.up_proj.weight_scale": (E4M3, (256, 2), (384, 2)),
     "1.mlp.experts.10.down_proj.weight": (U8, (32, 128), (32, 192)),
@@ -197,6 +204,36 @@ def test_the_command_writes_a_padded_checkpoint(model, weights, tmp_path, encodi
         assert file.metadata() == {"format": "pt"}
 
 
+def test_a_commented_config_and_the_files_of_macos_read_as_the_clean_folder(model, tmp_path):
+    text = json.dumps(MODEL | {"url": "a//b/*,}", "most": math.inf}, indent=1)
+    (model / "config.json").write_bytes(b"// caf\xe9\n" + text[:-2].encode() + b", /* } */\n}")
+    (model / "model.safetensors.index.json").unlink()
+    (model / f"._{SHARDS[0]}").write_bytes(b"\0\5\x16\7" + bytes(100))
+    done = pad(model, tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    written = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert written == PADDED | {"url": "a//b/*,}", "most": math.inf}
+
+
+def test_every_file_is_copied_or_named_as_left_out(model, tmp_path):
+    copied = [
+        "additional_chat_templates/tools.jinja",
+        "original/deep/config.json",
+        ".gitattributes",
+    ]
+    left_out = ["original/model.pth", "pytorch_model.bin", "consolidated.safetensors"]
+    for name in (*copied, *left_out):
+        (model / name).parent.mkdir(parents=True, exist_ok=True)
+        (model / name).write_text(name)
+    (model / "original" / "loop").symlink_to(model)
+    (model / "dangling").symlink_to("nowhere")
+    done = pad(model, tmp_path / "out")
+    assert [(tmp_path / "out" / name).read_text() for name in copied] == copied
+    for name in (*left_out, "original/loop", "dangling"):
+        assert f"{name} is left out" in done.stdout
+        assert not os.path.lexists(tmp_path / "out" / name)
+
+
 @pytest.mark.parametrize(("kv_heads", "is_noted"), [(1, False), (2, True), (6, False)])
 def test_the_command_says_what_it_leaves_indivisible(tmp_path, kv_heads, is_noted):
     config = {"num_attention_heads": 6, "num_key_value_heads": kv_heads, "vocab_size": 8}
@@ -242,9 +279,18 @@ DAMAGE = {
     "config.json is missing": lambda model, _: (model / "config.json").unlink(),
     "config.json is not JSON": lambda model, _: (model / "config.json").write_text("{"),
     "must be a size": lambda model, w: save(model, w, MODEL | {"linear_num_heads": "2"}),
-    "only MLA": lambda model, w: save(model, w, {"num_attention_heads": 4}),
-    "the experts' width": lambda model, w: save(
-        model, w, {"num_attention_heads": 6, "num_local_experts": 8, "intermediate_size": 64}
+    "4 attention heads": lambda model, w: save(model, w, {"num_attention_heads": 4}),
+    "must divide hidden_size, 2048": lambda model, w: save(
+        model, w, MODEL | {"model_type": "deepseek_v2", "hidden_size": 2048}
+    ),
+    "the config has per_layer_config": lambda model, w: save(
+        model, w, MODEL | {"per_layer_config": {"1": {"num_attention_heads": 2}}}
+    ),
+    "can't pad model.layers.0.self_attn.new_gate.weight": lambda model, w: save(
+        model, w | {"model.layers.0.self_attn.new_gate.weight": torch.ones(4, 8)}
+    ),
+    "can't pad model.layers.1.mlp.experts.w13": lambda model, w: save(
+        model, w | {"model.layers.1.mlp.experts.w13": torch.ones(2, 512, 8)}
     ),
     "is not a file": lambda model, _: (model / SHARDS[1]).unlink(),
     "cut short": lambda model, _: os.truncate(model / SHARDS[0], 9000),
@@ -252,8 +298,8 @@ DAMAGE = {
     f"{EXPERT}.weight is [9, 8]": lambda model, w: save(
         model, w | {f"{EXPERT}.weight": torch.ones(9, 8)}
     ),
-    f"can't pad {EXPERT}.bias": lambda model, w: save(
-        model, w | {f"{EXPERT}.bias": torch.ones(256)}
+    f"can't pad {EXPERT}.codebook": lambda model, w: save(
+        model, w | {f"{EXPERT}.codebook": torch.ones(256)}
     ),
     "no tensor has a name": lambda model, w: save(model, {f"x.{k}": v for k, v in w.items()}),
 }

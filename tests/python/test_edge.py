@@ -1,5 +1,6 @@
 """The decode step, as a module and as kernels."""
 
+import dataclasses
 import runpy
 from pathlib import Path
 
@@ -59,9 +60,35 @@ def test_the_module_and_the_kernels_match_a_formula_that_expands_k_and_v(group, 
     assert_all_close(jitted, exact, 1e-5)
 
 
-@pytest.mark.parametrize(("kind", "tied"), [("qwen3", True), ("llama", False)])
-def test_16_steps_match_transformers(tmp_path, kind, tied):
-    model = small_model(kind, tie_word_embeddings=tied)
+SCALED = {"factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = SCALED | {"rope_type": "yarn"}
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        LLAMA3,
+        YARN,
+        YARN | {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False, "attention_factor": 0.9},
+        YARN | {"mscale": 1.5, "mscale_all_dim": 0.5},
+        {"rope_type": "linear", "factor": 3.0},
+    ],
+)
+def test_scaled_angles_match_transformers(tmp_path, rope):
+    model = small_model("llama", rope, max_position_embeddings=512)
+    model.save_pretrained(tmp_path)
+    config = edge.load_pretrained(tmp_path).step.config
+    expected = model.model.rotary_emb(torch.ones(1), torch.tensor([[300]]))
+    assert_all_close([each[0] for each in edge.rope_angles(config, 300)], expected, 1e-4)
+    assert edge.DecodeStepConfig(**dataclasses.asdict(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("kind", "tied", "rope"), [("qwen3", True, {}), ("llama", False, LLAMA3), ("qwen2", True, YARN)]
+)
+def test_16_steps_match_transformers(tmp_path, kind, tied, rope):
+    model = small_model(kind, rope, tie_word_embeddings=tied, max_position_embeddings=512)
     model.save_pretrained(tmp_path, max_shard_size="1GB" if tied else "50KB")
     tokens = torch.randint(50, (16,))
     expected = model(tokens[None]).logits[0]

@@ -16,6 +16,7 @@ from isobit.edge._module import DecodeLayer, DecodeStep
 from isobit.edge._onnx import export_onnx
 from isobit.edge._placement import PLACEMENT_MS_PER_FRAME, place
 from isobit.edge._pretrained import Pretrained, load_pretrained
+from isobit.edge._rope import RopeScaling
 
 __all__ = [
     "PLACEMENT_MS_PER_FRAME",
@@ -24,6 +25,7 @@ __all__ = [
     "DecodeStepConfig",
     "JittedStep",
     "Pretrained",
+    "RopeScaling",
     "attention_mask",
     "example_inputs",
     "export_onnx",

@@ -1,7 +1,10 @@
 """The sizes of a decoder."""
 
 import dataclasses
-import sys
+from collections.abc import Mapping
+from typing import Any
+
+from isobit.edge._rope import RopeScaling, require_positive
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
@@ -23,16 +26,23 @@ class DecodeStepConfig:
     rms_norm_eps: float = 1e-6
     rope_theta: float = 1e6
     qk_norm: bool = True
+    qkv_bias: bool = False  # As in Qwen2.
+    rope_scaling: RopeScaling | None = None  # Or its fields in a mapping, as a manifest has them.
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type is int:
                 require_count(field.name, value)
-            elif field.type is float and not (
-                isinstance(value, int | float) and 0 < value <= sys.float_info.max
-            ):
-                raise ValueError(f"{field.name} must be a positive number, not {value!r}")
+            elif field.type is float:
+                require_positive(field.name, value)
+        scaling: Any = self.rope_scaling
+        if isinstance(scaling, Mapping):
+            object.__setattr__(self, "rope_scaling", RopeScaling(**scaling))
+        elif not isinstance(scaling, RopeScaling | None):
+            raise ValueError(f"rope_scaling must be a RopeScaling or None, not {scaling!r}")
+        if self.rope_scaling and self.rope_theta <= 1:
+            raise ValueError(f"rope_theta must be more than 1 to be scaled, not {self.rope_theta}")
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError(
                 f"num_attention_heads ({self.num_attention_heads}) must be a multiple of "

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from isobit.edge._config import DecodeStepConfig, require_count
+from isobit.edge._rope import frequencies
 
 # A slot whose mask is this or less is left out, whatever it holds, as in decode_attention.kern.
 MASK_THRESHOLD = -8192.0
@@ -56,9 +57,10 @@ def check_inputs(config: DecodeStepConfig, inputs: Sequence[Tensor]) -> None:
 def rope_angles(config: DecodeStepConfig, position: int) -> tuple[Tensor, Tensor]:
     """`cos` and `sin` for the token at this position, in f32 on the CPU."""
     require_count("position", position, least=0)
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float64) / config.head_dim
-    angles = (position * float(config.rope_theta) ** -exponents).repeat(2).view(1, 1, 1, -1)
-    return angles.cos().float(), angles.sin().float()
+    scaling = config.rope_scaling
+    angles = position * frequencies(config.rope_theta, config.head_dim, scaling)
+    angles, magnitude = angles.repeat(2).view(1, 1, 1, -1), scaling.magnitude if scaling else 1.0
+    return (magnitude * angles.cos()).float(), (magnitude * angles.sin()).float()
 
 
 def attention_mask(cache_len: int, position: int) -> Tensor:

@@ -19,6 +19,7 @@ _Run = Callable[..., Any]
 class _Layer(NamedTuple):
     input_norm: Tensor
     qkv: Tensor
+    qkv_bias: Tensor | None  # As one row.
     head_norms: tuple[Tensor, ...]  # Of q and of k, or none.
     output: Tensor
     mlp_norm: Tensor
@@ -30,9 +31,11 @@ def _weights_of(layer: Any) -> _Layer:
     def stacked(*projections: Any) -> Tensor:
         return torch.cat([each.weight.detach() for each in projections])
 
+    qkv = (layer.q_proj, layer.k_proj, layer.v_proj)
     return _Layer(
         layer.input_layernorm.detach(),
-        stacked(layer.q_proj, layer.k_proj, layer.v_proj),
+        stacked(*qkv),
+        torch.cat([each.bias.detach() for each in qkv])[None] if layer.config.qkv_bias else None,
         tuple(each.detach() for each in (layer.q_norm, layer.k_norm) if each is not None),
         layer.o_proj.weight.detach(),
         layer.post_attention_layernorm.detach(),
@@ -83,7 +86,11 @@ class JittedStep:
         self, run: _Run, layer: _Layer, x: Tensor, cos: Tensor, sin: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
-        qkv = run("gemm", run("rms_norm", x, layer.input_norm, self._eps), layer.qkv)
+        normed = run("rms_norm", x, layer.input_norm, self._eps)
+        if layer.qkv_bias is None:
+            qkv = run("gemm", normed, layer.qkv)
+        else:
+            qkv = run("gemm_add", normed, layer.qkv, layer.qkv_bias)
         q, k, v = qkv.view(1, -1, self.config.head_dim).split((heads, kv_heads, kv_heads), 1)
         if layer.head_norms:
             return (*run("qk_norm_rope", q, k, cos, sin, *layer.head_norms, self._eps), v)

@@ -41,12 +41,12 @@ def export_onnx(module: DecodeStep, cache_len: int, path: str | os.PathLike[str]
         return _write_graph(module, cache_len, staged)
 
 
-def export_checkpoint(folder: Path, cache_len: int, path: Path) -> None:
+def export_checkpoint(model: str, cache_len: int, path: Path) -> None:
     """`isobit export-onnx`: writes the graph, and its manifest beside it."""
     _check_request(cache_len, path)
     if path.suffix.lower() != ".onnx":
         raise ValueError(f"{path} must end in .onnx")
-    step = load_pretrained(folder).step
+    step = load_pretrained(model).step
     with _staged(path) as staged:
         manifest = _write_graph(step, cache_len, staged)
         staged.with_suffix(".manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")

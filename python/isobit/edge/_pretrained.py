@@ -1,4 +1,4 @@
-"""Loads a Qwen3 or Llama checkpoint from a Hugging Face folder."""
+"""Loads a Qwen3, Qwen2 or Llama checkpoint from a Hugging Face folder."""
 
 import dataclasses
 import os
@@ -11,10 +11,12 @@ import safetensors
 import torch
 from torch import Tensor
 
-from isobit._checkpoint import read_object, read_shards
+from isobit._checkpoint import read_shards
+from isobit._model_files import CONFIG, model_folder, read_object
 from isobit._safetensors import Shard
 from isobit.edge._config import DecodeStepConfig, require_count
 from isobit.edge._module import DecodeStep
+from isobit.edge._rope import RopeScaling, require_positive, yarn_magnitude
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -23,6 +25,7 @@ _FLOATS = ("BF16", "F16", "F32", "F64")
 # What transformers assumes where config.json is silent.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"rope_theta": 1e4},
+    "qwen2": {"rope_theta": 1e4, "num_key_value_heads": 32},
     "qwen3": {"rope_theta": 1e4, "head_dim": 128, "num_key_value_heads": 32},
 }
 # The one value of each that the step implements. Absent or null means the same.
@@ -34,7 +37,15 @@ _REQUIRED = {
     "quantization_config": None,
     "use_sliding_window": False,
 }
-_REQUIRED_OF_ROPE = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
+_CONTEXT = "original_max_position_embeddings"
+_YARN = ("beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim")
+# What each type of RoPE reads. All of them read the first's keys.
+_ROPE_KEYS = {
+    "default": ("rope_type", "type", "rope_theta", "partial_rotary_factor"),
+    "linear": ("factor",),
+    "llama3": ("factor", _CONTEXT, "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", _CONTEXT, *_YARN),
+}
 
 
 class Pretrained(NamedTuple):
@@ -49,22 +60,42 @@ def _require(values: Mapping[str, Any], required: Mapping[str, Any], prefix: str
 
 
 def _rope_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 5 keeps them in rope_parameters, and earlier ones in rope_scaling."""
-    settings: dict[str, Any] = {}
+    """transformers 5 keeps them in rope_parameters. It prefers the older rope_scaling."""
     for key in ("rope_parameters", "rope_scaling"):
-        rope = values.get(key) or {}
-        if not isinstance(rope, dict):
-            raise ValueError(f"{key} must be an object, not {rope!r}")
-        _require(rope, _REQUIRED_OF_ROPE, f"{key}.")
-        if unknown := sorted(rope.keys() - {"rope_theta", *_REQUIRED_OF_ROPE}):
-            raise ValueError(f"{key}.{unknown[0]} is set, which the decode step lacks")
-        settings |= rope
-    return settings
+        if not isinstance(values.get(key) or {}, dict):
+            raise ValueError(f"{key} must be an object, not {values[key]!r}")
+    key = "rope_scaling" if values.get("rope_scaling") else "rope_parameters"
+    rope = {name: value for name, value in (values.get(key) or {}).items() if value is not None}
+    _require(rope, {"partial_rotary_factor": 1}, f"{key}.")
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if not isinstance(kind, str) or kind not in _ROPE_KEYS:
+        raise ValueError(f"{key}.rope_type is {kind!r}, which the decode step lacks")
+    if unknown := sorted(rope.keys() - {*_ROPE_KEYS["default"], *_ROPE_KEYS[kind]}):
+        raise ValueError(f"{key}.{unknown[0]} is set, which the decode step lacks")
+    theta = rope.get("rope_theta", (values.get("rope_parameters") or {}).get("rope_theta"))
+    settings = {} if theta is None else {"rope_theta": theta}
+    scaling = None if kind == "default" else _scaling_of(kind, rope, values)
+    return settings | {"rope_scaling": scaling}
+
+
+def _scaling_of(kind: str, rope: Mapping[str, Any], values: Mapping[str, Any]) -> RopeScaling:
+    fields = {key: rope[key] for key in _ROPE_KEYS[kind] if key in rope}
+    longest = values.get("max_position_embeddings")
+    if kind != "linear":
+        fields[_CONTEXT] = values.get(_CONTEXT) or fields.get(_CONTEXT, longest)
+    weights = [fields.pop(key, 0) for key in ("mscale", "mscale_all_dim")]
+    scaling = RopeScaling(kind, fields.pop("factor", None), **fields)
+    if not all(weights) or scaling.attention_factor:
+        return scaling
+    for weight in weights:
+        require_positive("each of mscale and mscale_all_dim", weight)
+    own, common = (yarn_magnitude(scaling.factor, weight) for weight in weights)
+    return dataclasses.replace(scaling, attention_factor=own / common)
 
 
 def _refuse_windows(values: Mapping[str, Any]) -> None:
-    # Qwen3 names a window that it doesn't use unless use_sliding_window says so.
-    if values["model_type"] != "qwen3":
+    # Qwen names a window that it doesn't use unless use_sliding_window says so.
+    if values["model_type"] == "llama":
         _require(values, {"sliding_window": None})
     kinds = values.get("layer_types") or []
     for kind in kinds if isinstance(kinds, list) else [kinds]:
@@ -78,7 +109,8 @@ def _config_of(values: Mapping[str, Any]) -> DecodeStepConfig:
         raise ValueError(f"model_type is {kind!r}, but must be {' or '.join(_DEFAULTS)}")
     _require(values, _REQUIRED)
     _refuse_windows(values)
-    given = _DEFAULTS[kind] | dict(values) | _rope_settings(values) | {"qk_norm": kind == "qwen3"}
+    given = _DEFAULTS[kind] | dict(values) | _rope_settings(values)
+    given |= {"qk_norm": kind == "qwen3", "qkv_bias": kind == "qwen2"}
     for key in ("hidden_size", "num_attention_heads"):
         require_count(key, given.get(key))
     heads = given["num_attention_heads"]
@@ -95,8 +127,9 @@ def _stored_name(parameter: str) -> str:
     """What transformers calls one of DecodeStep's parameters."""
     if parameter == _HEAD:
         return _HEAD
-    name = re.sub(r"\b[qkvo]_(proj|norm)", r"self_attn.\g<0>", parameter.removesuffix(".weight"))
-    return "model." + re.sub(r"(gate|up|down)_proj", r"mlp.\g<0>", name) + ".weight"
+    name = re.sub(r"\b[qkvo]_(proj|norm)", r"self_attn.\g<0>", parameter)
+    name = re.sub(r"(gate|up|down)_proj", r"mlp.\g<0>", name)
+    return f"model.{name}" if name.endswith((".weight", ".bias")) else f"model.{name}.weight"
 
 
 def _locate(folder: Path) -> dict[str, Shard]:
@@ -139,19 +172,21 @@ def load_pretrained(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
 ) -> Pretrained:
-    """The step and the embedding table, from config.json and safetensors files.
+    """The step and the embedding table, from a folder with config.json and safetensors files.
 
+    `folder` may also be a model's name on the Hugging Face Hub.
     A missing, misshapen or unused tensor is a ValueError, as is a feature that the step lacks.
     """
     if dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         raise ValueError(f"dtype must be a float of PyTorch, such as torch.bfloat16, not {dtype!r}")
-    path = Path(folder) / "config.json"
+    folder = model_folder(folder, only=[CONFIG, "*.safetensors", "*.safetensors.index.json"])
+    path = folder / CONFIG
     values = read_object(path)
     try:
         config = _config_of(values)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    homes = _locate(Path(folder))
+    homes = _locate(folder)
     # Each layer has tensors, so this bounds the work that a wrong count can cause.
     if config.num_hidden_layers > len(homes):
         raise ValueError(f"{path}: num_hidden_layers is more than the checkpoint's tensors")
