@@ -222,11 +222,17 @@ NodeId Lowering::load(TensorId id, std::vector<NodeId> indices, Span span) {
 Value Lowering::use_let(const NamedLet& named, std::vector<NodeId> indices, Span span) {
   // At a loaded index the body's own loads must be checked, so they are other nodes.
   if (!named.id || data_axes(indices) != 0) {
+    const std::pair use(named.syntax, indices);
+    if (const auto known = inlined_.find(use); known != inlined_.end()) return known->second;
     Frame frame;
     for (size_t i = 0; i < indices.size(); ++i) {
       frame.locals[named.syntax->parameters[i].text] = {indices[i]};
     }
-    return lower(named.syntax->body, frame);
+    const size_t variables = program_.variables.size();
+    const Value value = lower(named.syntax->body, frame);
+    // Each use of a reduction binds a variable of its own. All else would come out the same.
+    if (program_.variables.size() == variables) inlined_.emplace(use, value);
+    return value;
   }
   const Let& let = program_.lets[*named.id];
   for (size_t i = 0; i < indices.size(); ++i) {

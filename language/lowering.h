@@ -83,6 +83,7 @@ class Lowering {
   std::map<std::string, TensorId, std::less<>> tensors_;
   std::map<std::string_view, NamedLet> lets_;
   std::unordered_map<int64_t, Ranges> ranges_;  // By variable.
+  std::map<std::pair<const LetSyntax*, std::vector<NodeId>>, Value> inlined_;
   int nesting_ = 0;
   int operations_ = 0;
 };

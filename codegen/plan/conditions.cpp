@@ -16,12 +16,15 @@ bool is_conjunction(const Program& program, NodeId id) {
 }
 
 Guards with(const Program& program, Guards guards, NodeId condition) {
-  if (!is_conjunction(program, condition)) {
-    guards.insert(condition);
-    return guards;
+  std::set<NodeId, std::greater<>> parts{condition};
+  for (const NodeId part : parts) {
+    if (is_conjunction(program, part)) {
+      parts.insert({program[part].operands[0], program[part].operands[1]});
+    } else {
+      guards.insert(part);
+    }
   }
-  const std::vector<NodeId>& parts = program[condition].operands;
-  return with(program, with(program, std::move(guards), parts[0]), parts[1]);
+  return guards;
 }
 
 Guards guards_of_operand(Program& program, NodeId id, size_t position, const Guards& guards) {

@@ -109,6 +109,13 @@ TEST(LongChains, MayHoldConditions) {
   EXPECT_TRUE(Trial(kernel, "T=2").agrees(runtime::open_device({})));
 }
 
+// As in the rounds of a counter-based generator.
+TEST(LongChains, MayBeOfIndicesAlone) {
+  const std::string kernel =
+      chain("64*t + i", "(({0}[t, i] * 0xd256d193) >> 29 ^ {0}[t, i] + {1}) & 0xffffffff", 30, 64);
+  EXPECT_TRUE(Trial(kernel, "T=2").agrees(runtime::open_device({})));
+}
+
 TEST(LongChains, AreStillProvedInBounds) {
   const auto check = [](std::string_view first, std::string_view link, int width) {
     return [=] { program_from(chain(first, link, 10, width)); };
