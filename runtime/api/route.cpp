@@ -7,16 +7,21 @@
 namespace isobit {
 
 Kernel route_kernel(const RouteOptions& options) {
-  const bool is_softmax = options.scoring == "softmax";
-  if (!is_softmax && options.scoring != "sigmoid") {
-    fail(ErrorKind::Argument, "scoring must be softmax or sigmoid, not '{}'", options.scoring);
+  const std::string& scoring = options.scoring;
+  const bool scores_alone = scoring == "sigmoid" || scoring == "sqrtsoftplus";
+  const bool is_sparsemixer = scoring == "sparsemixer";
+  if (!scores_alone && !is_sparsemixer && scoring != "softmax") {
+    fail(ErrorKind::Argument,
+         "scoring must be softmax, sigmoid, sqrtsoftplus or sparsemixer, not '{}'", scoring);
   }
-  const Options fields{{"scale", options.scale},
+  const Options fields{{"score", scores_alone ? scoring : "sigmoid"},
+                       {"sparsemixer", is_sparsemixer},
+                       {"scale", options.scale},
                        {"bias", options.has_bias ? OptionValue("B") : 0.0}};
   const std::string text =
       with_options(*templates::kernel_source("route"), runtime::joined(fields, options.more));
   return Kernel::from_source(text).with_bindings({{{"K", options.top_k},
-                                                   {"SIGMOID", !is_softmax},
+                                                   {"SIGMOID", scores_alone},
                                                    {"BIASED", options.has_bias},
                                                    {"RENORMALIZE", options.renormalize},
                                                    {"G", options.groups},

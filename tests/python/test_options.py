@@ -47,6 +47,17 @@ def test_options_reach_a_traced_layer():
     assert not torch.equal(traced, ops.fused_experts(*inputs, activation="swigluoai"))
 
 
+def test_options_reach_a_traced_router():
+    def router(logits):
+        weights, ids = ops.route(logits, 2, shared_experts=1, shared_weight=0.1)
+        return weights[:, 2] + ids[:, 2]
+
+    logits = randn(3, 8)
+    assert_same_bits(
+        torch.compile(router, backend="aot_eager", fullgraph=True)(logits), router(logits)
+    )
+
+
 def released_layers():
     scaled = itertools.product(("e4m3", "e4m3fnuz"), _core.MoeScales, ("f32", "bf16"))
     for activation, on_input, weights, scales, *rest in itertools.product(

@@ -16,6 +16,13 @@ _CODES = ("e4m3", "e4m3fnuz")
 _BLOCK = 128
 _SCALES_BY_RANK = {1: _core.MoeScales.TENSOR, 2: _core.MoeScales.CHANNEL, 3: _core.MoeScales.BLOCK}
 
+# vLLM's names for an activation together with some of the layer's options.
+_COMPOUND_ACTIVATIONS: dict[str, tuple[str, dict[str, Value]]] = {
+    "swigluoai_uninterleave": ("swigluoai", {"interleaved": False}),
+    "swiglustep": ("silu", {"limit": 7.0, "limit_after_activation": True}),
+}
+_UNGATED = "_no_mul"
+
 
 def fused_experts(
     hidden_states: Tensor,
@@ -42,7 +49,7 @@ def fused_experts(
     weights and ids [T, k]. `activation` is "silu" or another shipped one; "swigluoai"
     has gate and up rows interleaved. `expert_map` maps an id to a local expert or -1. A slot whose
     expert is absent or out of range adds nothing. Any other keyword is an option that the shipped
-    kernel `fused_experts` declares.
+    kernel `fused_experts` declares, such as `limit=7.0`, `gated=False` or `transposed=True`.
 
     FP8 weights of [E, N, K] need scales: [E, ceil(N / 128), ceil(K / 128)] with
     `block_shape=[128, 128]`, and without it [E, N, 1] for each channel or [E] for each expert.
@@ -77,26 +84,29 @@ class _Layer(NamedTuple):
     w2_bias: Layout | None
 
 
-def _check(call: Call, layer: _Layer, global_experts: int) -> None:
+def _check(call: Call, layer: _Layer, global_experts: int, options: dict[str, Value]) -> None:
     x, w1, w2, weights, ids, _, _, expert_map, w1_bias, w2_bias = layer
     for tensor, rank in ((x, 2), (w1, 3), (ids, 2), (expert_map, 1)):
         if tensor and tensor.rank != rank:
             call.fail(f"{tensor}, but must be {rank}D")
-    (tokens, hidden), (experts, rows) = x.shape, w1.shape[:2]
-    if rows % 2:
+    # The order of a matrix's outputs and inputs.
+    order = -1 if options.get("transposed") else 1
+    (tokens, hidden), experts, rows = x.shape, w1.shape[0], w1.shape[1:][::order][0]
+    inner, odd = divmod(rows, 2 if options.get("gated", True) else 1)
+    if odd:
         call.fail(f"{w1}, but its gate and up rows must make an even number")
     call.require_dtype(x, *FLOATS)
-    call.require_shape(w1, (experts, rows, hidden), x)
+    call.require_shape(w1, (experts, *(rows, hidden)[::order]), x)
     call.require_dtype(w1, x.dtype, *_CODES)
-    call.require_like(w2, (experts, hidden, rows // 2), w1)
+    call.require_like(w2, (experts, *(hidden, inner)[::order]), w1)
     call.require_dtype(ids, *INDICES)
     call.require_shape(ids, (tokens, ids.shape[1]), x)
     call.require_shape(weights, ids.shape, ids)
     for tensor in filter(None, (weights, w1_bias, w2_bias)):
         call.require_dtype(tensor, *dict.fromkeys(("f32", x.dtype)))
-    for bias, w in ((w1_bias, w1), (w2_bias, w2)):
+    for bias, outputs, w in ((w1_bias, rows, w1), (w2_bias, hidden, w2)):
         if bias:
-            call.require_shape(bias, w.shape[:2], w)
+            call.require_shape(bias, (experts, outputs), w)
     if expert_map:
         call.require_dtype(expert_map, *INDICES)
     # vLLM counts only the routed experts, and shared ones may follow them.
@@ -153,20 +163,24 @@ def _row_scale(call: Call, scale: Layout, w: Layout) -> Layout:
     return scale.viewed(shapes[0], scale.strides[: len(shapes[0])])
 
 
-def _with_scales(call: Call, layer: _Layer, block_shape: object) -> _Layer:
+def _with_scales(
+    call: Call, layer: _Layer, block_shape: object, options: dict[str, Value]
+) -> _Layer:
     """The layer with its scales checked, and seen as the kernel takes them."""
     first, second = layer.w1_scale, layer.w2_scale
     if layer.w1.dtype not in _CODES:
         if first or second or block_shape is not None:
             call.fail(f"w1_scale, w2_scale and block_shape are for FP8 weights, but {layer.w1}")
         return layer
+    if options.get("transposed"):
+        call.fail(f"{layer.w1}, and FP8 weights can't be transposed")
     if not first or not second:
         call.fail(f"{layer.w1}, so w1_scale and w2_scale are both needed")
     if not isinstance(block_shape, tuple | None) or block_shape not in (None, (_BLOCK, _BLOCK)):
         call.fail(f"block_shape is {block_shape!r}, not the list [{_BLOCK}, {_BLOCK}] or None")
     call.require_dtype(first, *FLOATS)
     call.require_dtype(second, first.dtype)
-    if block_shape is not None:
+    if block_shape is not None and options.get("gated", True):
         _check_not_joined(call, first, layer.w1)
     view = _row_scale if block_shape is None else _block_scale
     w1_scale, w2_scale = view(call, first, layer.w1), view(call, second, layer.w2)
@@ -201,13 +215,20 @@ def _kernel(
     return printed(source)
 
 
+def _split_activation(name: str) -> tuple[str, dict[str, Value]]:
+    if name.endswith(_UNGATED):
+        return name.removesuffix(_UNGATED), {"gated": False}
+    return _COMPOUND_ACTIVATIONS.get(name, (name, {}))
+
+
 def plan_experts(
     settings: tuple[object, bool, int, object, Keywords], *values: Tensor | None
 ) -> _core.Plan:
     given_activation, weight_on_input, global_experts, block_shape, keywords = settings
     call = Call("fused_experts")
     try:
-        activation, options = name_in(given_activation), values_of(keywords)
+        activation, implied = _split_activation(name_in(given_activation))
+        options = implied | values_of(keywords)
     except ValueError as error:
         call.fail(str(error))
     layer = _Layer(
@@ -222,8 +243,8 @@ def plan_experts(
         call.optional("w1_bias", values[8]),
         call.optional("w2_bias", values[9]),
     )
-    _check(call, layer, global_experts)
-    layer = _with_scales(call, layer, block_shape)
+    _check(call, layer, global_experts, options)
+    layer = _with_scales(call, layer, block_shape, options)
     x = layer.x
     out = call.optional("out", values[10], written=True) or call.allocate("out", x.shape, x)
     call.require_like(out, x.shape, x)

@@ -29,9 +29,10 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """Each token's `top_k` weights (f32) and experts (int32), best first, ties to the lower id.
 
-    `scoring` is "softmax" or "sigmoid". `bias` is added for the choice alone. Only the experts of
-    the best `top_groups` of `groups` compete. A group scores its best, or with a bias the sum of
-    its two best. Any other keyword is an option that the shipped kernel `route` declares.
+    `scoring` is "softmax", "sigmoid", "sqrtsoftplus" or "sparsemixer". `bias` is added for the
+    choice alone. Only the experts of the best `top_groups` of `groups` compete. A group scores its
+    best, or with a bias the sum of its two best. Any other keyword is an option that the shipped
+    kernel `route` declares, such as `shared_experts`, which adds slots.
     """
     rest, more = (renormalize, groups, top_groups, scale), tuple(options.items())
     if is_traced(logits):
@@ -68,6 +69,13 @@ def _check(call: Call, options: _Options, experts: int) -> None:
         call.fail(f"scale must be a finite f32, not {options.scale!r}")
 
 
+def slot_count(top_k: int, more: Keywords) -> int:
+    shared = dict(more).get("shared_experts", 0)
+    if not isinstance(shared, int | float) or not 0 <= shared < 2**31:
+        raise ValueError(f"shared_experts must be an integer from 0 up, not {shared!r}")
+    return top_k + int(shared)
+
+
 @functools.lru_cache(maxsize=1024)
 def _kernel(options: _Options, has_bias: bool, leading_axes: int) -> _core.Kernel:
     return _core.route_kernel(
@@ -93,15 +101,18 @@ def plan_route(
     if bias:
         call.require_dtype(bias, *FLOATS)
         call.require_shape(bias, logits.shape[-1:], logits)
-    shape = (*logits.shape[:-1], int(options.top_k))
+    try:
+        # As plain values, which can be hashed whatever the caller gave.
+        more = tuple(values_of(options.more).items())
+        shape = (*logits.shape[:-1], slot_count(int(options.top_k), more))
+    except ValueError as error:
+        call.fail(str(error))
     weights, ids = (
         call.allocate("topk_weights", shape, "f32"),
         call.allocate("topk_ids", shape, "i32"),
     )
     logits, weights, ids = merge_axes(logits.rank - 1, (logits, 0), (weights, 0), (ids, 0))
     try:
-        # As plain values, which can be hashed whatever the caller gave.
-        more = tuple(values_of(options.more).items())
         plain = options._replace(
             scoring=name_in(options.scoring), renormalize=bool(options.renormalize), more=more
         )

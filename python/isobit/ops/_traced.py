@@ -47,8 +47,9 @@ def _choose(logits: Tensor, bias: Tensor | None, *arguments: Any) -> tuple[Tenso
     return dispatch(_route.plan_route, (*arguments[:6], from_words(*arguments[6:])), logits, bias)
 
 
-def _fake_route(logits: Tensor, _: Tensor | None, top_k: int, *__: Any) -> tuple[Tensor, Tensor]:
-    torch, shape = sys.modules["torch"], (*logits.shape[:-1], top_k)
+def _fake_route(logits: Tensor, _: Tensor | None, top_k: int, *rest: Any) -> tuple[Tensor, Tensor]:
+    slots = _route.slot_count(top_k, from_words(*rest[5:]))
+    torch, shape = sys.modules["torch"], (*logits.shape[:-1], slots)
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
