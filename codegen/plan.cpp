@@ -37,9 +37,14 @@ void lower_portable_dots(Program& program, MatrixUnit unit) {
   }
 }
 
-// Whether it reads no temporary that a waiting store has yet to write. An inout is read by its own
-// store alone, and by the temporaries cut from that, so no other order matters.
+// Whether it reads no temporary that a waiting store has yet to write, and writes no inout whose
+// old values one has yet to read.
 bool is_ready(const Program& program, const Store& store, const std::vector<Store>& waiting) {
+  const auto needs_old_values = [&](const Store& other) {
+    return other.tensor != store.tensor && !loads_of(program, other, store.tensor).empty();
+  };
+  const bool updates = program.tensors[store.tensor].role == Role::InOut;
+  if (updates && std::ranges::any_of(waiting, needs_old_values)) return false;
   return std::ranges::none_of(plan::nodes_of(program, store), [&](NodeId id) {
     return plan::loads_temporary(program, id) &&
            std::ranges::count(waiting, program[id].value, &Store::tensor) > 0;
@@ -89,6 +94,7 @@ Plan make_plan(Program program, MatrixUnit unit) {
   plan::spell_indices_alike(program);
   plan::unmask_block_dots(program);
   plan::split_stores(program);
+  plan::stage_updates(program);
   program.stores = in_order(form_stages(program));
   plan::restrict_temporaries(program);
   lower_portable_dots(program, unit);

@@ -79,33 +79,19 @@ class BoundsChecker {
 
   // A let calls only earlier ones, so by its turn all its calls are known.
   void check_waiting_calls() {
-    const std::vector<bool> reads_inout = find_readers_of_inouts();
     while (!waiting_.empty()) {
       const auto last = waiting_.extract(std::prev(waiting_.end()));
       const std::set<Call>& calls = last.mapped();
       Let& let = program_.lets[last.key()];
       let.multiplies = find_extents(let) && calls.size() > 1;
       store_ = calls.begin()->store;
-      if (let.multiplies && !reads_inout[last.key()] && holds_over_extents(let)) continue;
+      if (let.multiplies && holds_over_extents(let)) continue;
       for (const Call& call : calls) {
         store_ = call.store;
         visited_.clear();
         visit(body_of(call.node), call.facts);
       }
     }
-  }
-
-  // Whether such a read is safe depends on the store and the indices of each call.
-  std::vector<bool> find_readers_of_inouts() const {
-    std::vector<bool> reads;
-    for (const Let& let : program_.lets) {
-      reads.push_back(std::ranges::any_of(reachable(program_, {&let.body, 1}), [&](NodeId id) {
-        const Node& node = program_[id];
-        if (node.op == Op::Let) return static_cast<bool>(reads[node.value]);
-        return node.op == Op::Load && program_.tensors[node.value].role == Role::InOut;
-      }));
-    }
-    return reads;
   }
 
   bool find_extents(const Let& let) {
@@ -197,16 +183,14 @@ class BoundsChecker {
     prove_indices(tensor, load.operands, load.checked, facts, load.span);
   }
 
-  // Threads write in no set order, so each may read only the element that it alone writes.
+  // Other updates keep their new values aside until the old ones have been read. A scatter's tensor
+  // may be a whole cache, which is too large for that.
   void check_in_place(const Node& load) {
-    const std::string& name = program_.tensors[load.value].name;
-    const bool scatters = is_scatter(program_, *store_);
-    const char* fault = load.value != store_->tensor       ? "by the store to another tensor"
-                        : scatters                         ? "by a scatter into it"
-                        : load.operands != store_->indices ? "away from the element being written"
-                                                           : nullptr;
-    if (fault == nullptr) return;
-    fail_at(*program_.source, load.span, fmt::format("the inout `{}` is read {}", name, fault),
+    const Store& writer = *std::ranges::find(program_.stores, load.value, &Store::tensor);
+    if (!is_scatter(program_, writer)) return;
+    fail_at(*program_.source, load.span,
+            fmt::format("the inout `{}` is read, but it is written by a scatter",
+                        program_.tensors[load.value].name),
             "that would race with its store: make it an input, and write a separate output");
   }
 

@@ -6,6 +6,7 @@
 
 #include "reference/evaluator.h"
 #include "reference/memory.h"
+#include "reference/old_values.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
 #include "support/thread_pool.h"
@@ -76,9 +77,8 @@ class Evaluators {
   std::list<Evaluator> idle_;
 };
 
-void run_rows(const Call& call, Evaluator& evaluator, const Store& target, const Points& points,
-              int64_t first, int64_t last) {
-  const TensorView& tensor = call.tensors[target.tensor];
+void run_rows(const TensorView& tensor, Evaluator& evaluator, const Store& target,
+              const Points& points, int64_t first, int64_t last) {
   for (int64_t row = first; row < last; ++row) {
     evaluator.forget_if_full();
     Evaluator::Scope scope(evaluator);
@@ -92,7 +92,8 @@ void run_rows(const Call& call, Evaluator& evaluator, const Store& target, const
 
 // One thread writes a whole scatter in order, so that the highest point wins. Otherwise it takes a
 // line, if that is short, for a line's rows share their reductions.
-void run_store(const Call& call, const Store& store, const std::vector<int64_t>* sample) {
+void run_store(const Call& call, const Store& store, const TensorView& tensor,
+               const std::vector<int64_t>* sample) {
   constexpr int64_t kLongestLine = 64;
   const bool scatter = is_scatter(call.program, store);
   const Points points(call, store, scatter ? nullptr : sample);
@@ -101,7 +102,8 @@ void run_store(const Call& call, const Store& store, const std::vector<int64_t>*
   Evaluators evaluators(call);
   parallel_for(ceil_div(points.rows(), task), 1, [&](int64_t first, int64_t last) {
     evaluators.lend([&](Evaluator& evaluator) {
-      run_rows(call, evaluator, store, points, first * task, std::min(last * task, points.rows()));
+      run_rows(tensor, evaluator, store, points, first * task,
+               std::min(last * task, points.rows()));
     });
   });
 }
@@ -120,13 +122,14 @@ void interpret(const language::Program& program, std::span<const TensorView> ten
   ISOBIT_ASSERT(tensors.size() == program.tensors.size());
   ISOBIT_ASSERT(dyn.size() == program.dyn_sizes.size());
   if (options.check_indices) check_indices(program, tensors, dyn, options.unit);
-  const Call call{program, tensors, dyn, options.unit};
+  const OldValues old(program, tensors);
+  const Call call{program, old.views(), dyn, options.unit};
   for (const Store& store : program.stores) {
     if (store.tensor < std::ssize(options.rows) && options.rows[store.tensor]) {
       const std::vector<int64_t> sample = distinct(*options.rows[store.tensor]);
-      run_store(call, store, &sample);
+      run_store(call, store, tensors[store.tensor], &sample);
     } else {
-      run_store(call, store, nullptr);
+      run_store(call, store, tensors[store.tensor], nullptr);
     }
   }
 }

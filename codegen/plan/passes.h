@@ -24,6 +24,10 @@ void unmask_block_dots(language::Program& program);
 // Moves unnamed values into temporaries, until each store fits a Stage and recomputes no reduction.
 void split_stores(language::Program& program);
 
+// Gives an inout's new values a temporary if they read any element of an inout but their own. Its
+// store then only copies them, and can wait until all that reads the old values has run.
+void stage_updates(language::Program& program);
+
 // Limits each temporary's store to the elements that are read. The stores must be in running order.
 void restrict_temporaries(language::Program& program);
 

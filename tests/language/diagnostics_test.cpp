@@ -191,9 +191,8 @@ TEST(Diagnostics, Stores) {
       {with_body("y[i] = 0 where i < 2"), "leaves part", "`if`"},
       {"kernel k() -> (y: f32[2, 2]) { y[i, i] = 0 }", "leaves part", "new variable"},
       {with_value("y[i]"), "the output `y` can't be read", "`let`"},
-      {in_place("a[i] = b[i] b[i] = 0"), "`b` is read by the store to another tensor", "race"},
-      {in_place("a[i] = a[N - 1 - i] b[i] = 0"), "away from the element", "race"},
-      {in_place("let s = sum(k: a[k]) a[i] = s b[i] = 0"), "away from the element", "race"},
+      {in_place("a[row[i]] = 0 b[i] = a[i]"), "`a` is read, but it is written by a scatter",
+       "race"},
       {in_place("a[row[i]] = a[row[i]] + 1 b[i] = 0"), "by a scatter", "race"},
   });
 }
