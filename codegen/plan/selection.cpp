@@ -9,6 +9,7 @@
 #include <bit>
 #include <set>
 #include <unordered_map>
+#include <utility>
 
 #include "codegen/plan/graph.h"
 #include "codegen/plan/index_form.h"
