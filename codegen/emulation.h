@@ -19,14 +19,4 @@ struct EmulatedThread {
 
 using EmulatedFunction = void (*)(const uint64_t* arguments, const EmulatedThread* self);
 
-// What a driver would encode for a TensorMap, innermost axis first.
-struct EmulatedTensorMap {
-  const char* base;
-  int64_t element_bytes;
-  int64_t rank;
-  int64_t extents[5];
-  int64_t strides[5];  // In bytes.
-  int64_t box[5];
-};
-
 }  // namespace isobit::codegen

@@ -44,8 +44,18 @@ struct TensorMap {
   std::vector<Axis> axes;  // Innermost first.
 };
 
+// A TensorMap of one call's tensor, as a driver or the emulator takes it, innermost axis first.
+struct ResolvedTensorMap {
+  const char* base;
+  int64_t element_bytes;
+  int64_t rank;
+  int64_t extents[5];
+  int64_t strides[5];  // In bytes.
+  int64_t box[5];
+};
+
 // A parameter of a launch. Each is 64 bits, except that a TensorMap is 128 bytes passed by value
-// (under emulation: a pointer to an EmulatedTensorMap).
+// (under emulation: a pointer to a ResolvedTensorMap).
 struct Argument {
   enum Kind {
     Pointer,    // To tensor `index`.
@@ -59,10 +69,7 @@ struct Argument {
   friend bool operator==(const Argument&, const Argument&) = default;
 };
 
-// One launch, on a one-dimensional grid. Where the target overlaps launches, each step waits for
-// its predecessor before it touches memory, and only then lets its successor start. So a step may
-// read early what was complete before its predecessor began, if that is a step of the same call.
-// Behind a step that releases first, it must count the two steps before it as its predecessor.
+// One launch, on a one-dimensional grid. overlap.h has the rules that let launches overlap.
 struct Step {
   int stage = 0;
   Unit unit;

@@ -4,6 +4,8 @@
 
 #include "codegen/plan/graph.h"
 #include "codegen/plan/passes.h"
+#include "codegen/plan/recogniser.h"
+#include "codegen/plan/sinks.h"
 #include "support/error.h"
 
 namespace isobit::codegen {
@@ -30,9 +32,7 @@ void lower_portable_dots(Program& program, MatrixUnit unit) {
   for (Store& store : program.stores) {
     store = plan::rewrite(program, store, [&](NodeId, NodeId id) {
       if (program[id].op != Op::Dot) return id;
-      const DType dtype = program[program[id].operands[0]].type.dtype;
-      const bool portable = unit == MatrixUnit::Portable || dtype == DType::F32;
-      return portable ? sum_of_products(program, id) : id;
+      return plan::is_portable(program, id, unit) ? sum_of_products(program, id) : id;
     });
   }
 }
@@ -82,6 +82,20 @@ std::vector<Store> in_order(const std::vector<Stage>& stages) {
   return stores;
 }
 
+void add_contraction(Plan& plan, int index) {
+  Stage& stage = plan.stages[index];
+  const Store& store = stage.stores.front();
+  auto found = plan::recognise(plan.program, store, plan::products_of(plan.program, store));
+  if (const auto* obstacle = std::get_if<plan::Obstacle>(&found)) {
+    ISOBIT_ASSERT(obstacle->kind == plan::Obstacle::NoMatrix);
+    stage.refusal = {plan.program[obstacle->node].span, obstacle->cause, obstacle->remedy};
+    return;
+  }
+  auto& contraction = std::get<Contraction>(found);
+  contraction.sinks = plan::find_sinks(plan, index, contraction);
+  stage.contraction = std::make_shared<const Contraction>(std::move(contraction));
+}
+
 }  // namespace
 
 Plan make_plan(Program program, MatrixUnit unit) {
@@ -93,7 +107,8 @@ Plan make_plan(Program program, MatrixUnit unit) {
   // Inlining has put indices inside one another.
   plan::spell_indices_alike(program);
   plan::unmask_block_dots(program);
-  plan::split_stores(program);
+  plan::note_unfused_folds(program, notes);
+  plan::split_stores(program, unit, notes);
   plan::stage_updates(program);
   program.stores = in_order(form_stages(program));
   plan::restrict_temporaries(program);
@@ -101,7 +116,11 @@ Plan make_plan(Program program, MatrixUnit unit) {
   plan::check_moved_loads(program);
   std::vector<Stage> stages = form_stages(program);
   program.stores = in_order(stages);
-  return {std::move(program), std::move(stages), std::move(notes)};
+  Plan plan{std::move(program), std::move(stages), std::move(notes)};
+  for (int stage = 0; stage < std::ssize(plan.stages); ++stage) {
+    if (plan.stages[stage].kind == Stage::Dot) add_contraction(plan, stage);
+  }
+  return plan;
 }
 
 }  // namespace isobit::codegen

@@ -2,6 +2,8 @@
 // between them. The plan depends on the matrix unit alone, never on a schedule.
 #pragma once
 
+#include <memory>
+#include <string>
 #include <vector>
 
 #include "codegen/notes.h"
@@ -10,23 +12,29 @@
 
 namespace isobit::codegen {
 
+struct Contraction;
+
 struct Stage {
   enum Kind {
     // Stores with no Dot, which don't read each other's tensors. They share one launch.
     Map,
     // One store that is no scatter, with one or two products in its value and no other reduction.
-    // A product is a Dot, or a Fold of one Dot over blocks. Both operands of a Dot are Loads of
-    // 8-bit or 16-bit floats. Two products are of one kind, have the same extents, and share an
-    // operand but for their own variables; their other operands are columns of one matrix. Each Dot
-    // depends on all the store's variables. Only a temporary's store has a condition, so the
-    // elements that it excludes may be written too.
-    //
-    // Such a Fold, of b, has no condition. The extent B of its Dot, of k, is a multiple of 128.
-    // Each Load has the index B * b + k on an axis of one static size, which the blocks just cover,
-    // and uses b nowhere else. The rest of the Fold's terms is any scalar expression.
+    // A product is a Dot, or a Fold of one Dot over blocks (plan/block_folds.h). Each depends on
+    // all
+    // the store's variables. Only a temporary's store has a condition, so the elements that it
+    // excludes may be written too.
     Dot,
   } kind = Map;
   std::vector<language::Store> stores;
+
+  // Of a Dot stage. One that no matrix unit can run has a refusal instead, which is an error only
+  // once code is asked for.
+  std::shared_ptr<const Contraction> contraction;
+  struct {
+    language::Span span;
+    std::string cause;
+    std::string remedy;
+  } refusal;
 };
 
 struct Plan {

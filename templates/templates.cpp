@@ -15,9 +15,7 @@ constexpr std::string_view kActivationSuffix = "_and_mul";
 
 std::vector<std::string_view> names_in(std::string_view folder) {
   std::vector<std::string_view> names;
-  for (const auto& entry : embedded::templates()) {
-    std::string_view path = entry.first;
-    if (!path.starts_with(folder)) continue;
+  for (std::string_view path : paths_under(folder)) {
     path.remove_prefix(folder.size());
     path.remove_suffix(kSuffix.size());
     names.push_back(path);
@@ -35,6 +33,14 @@ std::optional<std::string_view> source_in(std::string_view folder, std::string_v
 }  // namespace
 
 std::string_view file(std::string_view path) { return embedded::templates().at(path); }
+
+std::vector<std::string_view> paths_under(std::string_view folder) {
+  std::vector<std::string_view> paths;
+  for (const auto& entry : embedded::templates()) {
+    if (entry.first.starts_with(folder)) paths.push_back(entry.first);
+  }
+  return paths;
+}
 
 std::vector<std::string_view> kernel_names() { return names_in("kernels/"); }
 

@@ -9,6 +9,8 @@ namespace isobit::templates {
 
 // A file by its path under templates/, such as "prelude.kern". It must exist.
 std::string_view file(std::string_view path);
+// The paths that start so, such as with "device/".
+std::vector<std::string_view> paths_under(std::string_view folder);
 
 // A shipped kernel NAME is the file kernels/NAME.kern.
 std::vector<std::string_view> kernel_names();

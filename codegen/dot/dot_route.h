@@ -2,8 +2,8 @@
 // schedules as a struct of knobs.
 #pragma once
 
-#include "codegen/dot/knobs.h"
 #include "codegen/dot/traffic.h"
+#include "codegen/knobs.h"
 
 namespace isobit::codegen::dot {
 
@@ -30,6 +30,19 @@ class DotRoute : public Route {
   void lower(const Problem& problem, int stage, const StageSchedule& schedule,
              Executable& executable) const final {
     append_steps(Gemm(problem, stage), *table_.parse(schedule), executable);
+  }
+
+  void explain(const Problem& problem, int stage, const StageSchedule& schedule,
+               Notes& notes) const final {
+    if (fused_stages(schedule) > 0) return;
+    const Gemm gemm(problem, stage);
+    std::string cause = gemm.sinks.obstacle;
+    if (gemm.sinks.combine)
+      cause = "only `mma` with combine=1 adds up runs of rows, for few tokens";
+    if (gemm.sinks.quantizer) cause = "only `wgmma` with quantize=1 quantises aligned results";
+    if (cause.empty()) return;
+    notes.push_back({problem.plan.stages[stage + 1].stores.front().span,
+                     "this isn't part of the launch of the product before it: " + cause});
   }
 
  private:

@@ -1,4 +1,4 @@
-// The schedules of templates/dot/mfma.cuh. The model's rates are from AMD's data sheets.
+// The schedules of templates/device/loops/mfma.cuh. The model's rates are from AMD's data sheets.
 
 #include <cmath>
 
@@ -13,13 +13,13 @@ namespace dot {
 namespace {
 
 struct Knobs {
-  int rows;       // Of a tile, at most.
-  int waves;      // In a block.
-  int row_waves;  // How many of them share the rows. The rest share the columns.
-  int slices;     // Of 16 columns, for each wave.
-  int depth;      // Elements of k in one step.
-  int buffers;    // Steps that shared memory holds.
-  int scan;       // Blocks find their own rows, with no sort before.
+  int rows = 16;      // Of a tile, at most.
+  int waves = 4;      // In a block.
+  int row_waves = 1;  // How many of them share the rows. The rest share the columns.
+  int slices = 1;     // Of 16 columns, for each wave.
+  int depth = 64;     // Elements of k in one step.
+  int buffers = 2;    // Steps that shared memory holds.
+  int scan = 0;       // Blocks find their own rows, with no sort before.
 
   int threads() const { return waves * 64; }
   int columns() const { return waves / row_waves * slices * 16; }
@@ -57,7 +57,7 @@ struct Budget {
     const int64_t scales =
         3 * (knobs.row_slices() * scaling.row_bytes() + columns * scaling.column_bytes()) / 4;
     registers = static_cast<int>(sums + fetched(lines, gemm.weights_are_aligned()) +
-                                 fetched(knobs.rows, gemm.input.aligned) +
+                                 fetched(knobs.rows, gemm.input_is_aligned()) +
                                  (gemm.folds() ? scales : 0) + 64);
   }
 
@@ -72,7 +72,7 @@ bool fits(const Gemm& gemm, const Scaling& scaling, const Knobs& knobs) {
   const Budget budget(gemm, scaling, knobs);
   return budget.sums <= 128 && budget.registers <= kRegisters / kWavesPerSimd &&
          budget.shared_bytes <= gemm.problem.target.shared_bytes &&
-         !(knobs.scan && gemm.is_dense());
+         !(knobs.scan && gemm.grouping.is_dense());
 }
 
 double estimate(const Gemm& gemm, const Scaling& scaling, const Traffic& traffic,
@@ -103,10 +103,9 @@ double estimate(const Gemm& gemm, const Scaling& scaling, const Traffic& traffic
   const double lds = elements * lds_lines * 2 / kLdsBytes;
   const double step_time = kMemoryLatency + (knobs.buffers == 1 ? 0.1 : 0);
   const double latency = per_processor / resident * (2.0 + steps * step_time);
-  const double grouping = knobs.scan ? traffic.rows / 40 : gemm.is_dense() ? 0 : kSortTime;
   return overlapped(overlapped(traffic.memory_time(), latency),
                     overlapped(overlapped(cache, lds), matrix)) +
-         grouping;
+         traffic.grouping_time(knobs.scan);
 }
 
 // HIP counts a launch's threads in 32 bits.
@@ -148,18 +147,20 @@ class MfmaRoute : public DotRoute<Knobs> {
                         .columns = knobs.columns(),
                         .depth = knobs.depth,
                         .scan = knobs.scan != 0};
-    StageSource source(gemm);
+    ProductSource source(gemm);
     TemplateLaunch launch{.name = "mfma",
+                          .loop = {"MfmaLoop", "loops/mfma.cuh"},
                           .threads = knobs.threads(),
                           .shared_bytes = Budget(gemm, Scaling(gemm), knobs).shared_bytes,
                           // HIP reads the second launch bound as waves on a SIMD.
-                          .resident_blocks = kWavesPerSimd,
-                          .parts = {"tiles", "runs"}};
+                          .resident_blocks = kWavesPerSimd};
     prepare_tiles(gemm, tiling, source, launch, executable);
-    launch.constant("kRowWaves", knobs.row_waves);
-    launch.constant("kSlices", knobs.slices);
+    prepare_patches(gemm, knobs.threads(), knobs.row_waves, launch);
     launch.constant("kBuffers", knobs.buffers);
-    launch.flag("kOutputAligned", gemm.output_is_aligned());
+    launch.part("Atom", {"MfmaAtom", "atoms/mfma.cuh"});
+    launch.part("WeightFeed", {"RelayedWeights", "feeds/relayed.cuh"});
+    launch.part("InputFeed", {"RelayedInputs", "feeds/relayed.cuh"});
+    launch.part("Sink", {"StoreSink", "sinks/store.cuh"});
     Step& step = executable.steps.emplace_back(make_step(gemm, launch, source));
     step.blocks = most_tiles(gemm, tiling, executable.program);
     require_launchable(step, executable.program);

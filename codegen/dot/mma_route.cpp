@@ -1,10 +1,12 @@
-// The schedules of templates/dot/mma.cuh.
+// The schedules of templates/device/loops/mma.cuh.
 
 #include <cmath>
 
 #include "codegen/dot/dot_route.h"
 #include "codegen/dot/scaling.h"
 #include "codegen/dot/tiling.h"
+#include "codegen/overlap.h"
+#include "codegen/plan/graph.h"
 #include "support/arithmetic.h"
 
 namespace isobit::codegen {
@@ -12,14 +14,14 @@ namespace dot {
 namespace {
 
 struct Knobs {
-  int rows;      // Of a tile, at most.
-  int waves;     // In a team, which has one tile.
-  int slices;    // Of 16 weight lines, for each wave.
-  int depth;     // Elements of k in one step.
-  int buffers;   // Steps that shared memory holds.
-  int scan;      // Blocks find their own rows, with no sort before.
-  int prefetch;  // L2 gets the weights while the launch before still runs.
-  int combine;   // Blocks also do the next stage.
+  int rows = 8;      // Of a tile, at most.
+  int waves = 1;     // In a team, which has one tile.
+  int slices = 1;    // Of 16 weight lines, for each wave.
+  int depth = 64;    // Elements of k in one step.
+  int buffers = 2;   // Steps that shared memory holds.
+  int scan = 0;      // Blocks find their own rows, with no sort before.
+  int prefetch = 0;  // L2 gets the weights while the launch before still runs.
+  int combine = 0;   // Blocks also do the next stage.
 
   int threads() const { return waves * 32; }
   int lines() const { return waves * slices * 16; }
@@ -42,7 +44,7 @@ struct Block {
     const int64_t depth = gemm.program.constant(gemm.depth).value_or(INT32_MAX);
     const int64_t steps = std::max<int64_t>(ceil_div(depth, knobs.depth), 1);
     if (steps <= buffers) buffers = ahead = static_cast<int>(steps);
-    if (knobs.combine) teams = gemm.combine->run;
+    if (knobs.combine) teams = gemm.sinks.combine->run;
     const int team_bytes =
         buffers * (knobs.lines() + knobs.rows) * knobs.depth * gemm.element_bytes() +
         static_cast<int>(round_up(12 + 4 * knobs.rows, 16));
@@ -62,9 +64,9 @@ bool can_prefetch(const Gemm& gemm) {
   const int64_t depth = program.constant(gemm.depth).value_or(0);
   const int64_t lines = program.constant(gemm.columns).value_or(0) * gemm.dot_count();
   const auto is_gathered = [&](const Operand& weights) {
-    return reads_memory(program, program[weights.load].operands);
+    return plan::reads_memory(program, program[weights.load].operands);
   };
-  return gemm.problem.target.overlaps_launches() && gemm.is_dense() &&
+  return gemm.problem.target.overlaps_launches() && gemm.grouping.is_dense() &&
          depth >= 16 / gemm.element_bytes() && lines > 0 &&
          lines <= kMostBytes / gemm.element_bytes() / depth && gemm.weights_are_aligned() &&
          std::ranges::none_of(gemm.weights, is_gathered);
@@ -75,7 +77,7 @@ struct Traits {
   explicit Traits(const Gemm& gemm)
       : scaling(gemm),
         may_prefetch(can_prefetch(gemm)),
-        starts_cold(!gemm.is_dense() && !gemm.may_start_early()) {}
+        starts_cold(!gemm.grouping.is_dense() && !may_start_early(gemm.problem, gemm.stage)) {}
 
   Scaling scaling;
   bool may_prefetch;
@@ -96,14 +98,14 @@ int sum_registers(const Gemm& gemm, const Scaling& scaling, const Knobs& knobs) 
 bool fits(const Gemm& gemm, const Traits& traits, const Knobs& knobs) {
   const int pieces = knobs.depth * gemm.element_bytes() / 16;  // The swizzle needs eight.
   if (pieces < 8 || (knobs.prefetch && !traits.may_prefetch)) return false;
-  if (knobs.combine && !(gemm.combine && knobs.scan && knobs.rows == 1 && knobs.waves == 1)) {
+  if (knobs.combine && !(gemm.sinks.combine && knobs.scan && knobs.rows == 1 && knobs.waves == 1)) {
     return false;
   }
   const int sums = sum_registers(gemm, traits.scaling, knobs);
   const int pointers = (knobs.lines() + knobs.rows) * pieces / knobs.threads();
-  const bool is_aligned = gemm.input.aligned && gemm.weights_are_aligned();
+  const bool is_aligned = gemm.input_is_aligned() && gemm.weights_are_aligned();
   return sums <= (is_aligned ? 128 : 64) && pointers <= (sums > 64 || !is_aligned ? 12 : 24) &&
-         !(knobs.scan && gemm.is_dense()) &&
+         !(knobs.scan && gemm.grouping.is_dense()) &&
          Block(gemm, knobs).shared_bytes <= gemm.problem.target.shared_bytes;
 }
 
@@ -115,7 +117,23 @@ double resident_tiles(const Gemm& gemm, const Knobs& knobs, const Block& block) 
   return std::min(by_memory, by_registers);
 }
 
-// The factors are fitted to MoE layers on an H200.
+// All of these are fitted to MoE layers on an H200. Times are in microseconds.
+constexpr double kCacheShare = 0.75;  // Of L2's rate, that cp.async reaches.
+constexpr double kMatrixCost = 1.3;   // Of a product by mma.sync, over one by wgmma.
+constexpr double kWeightRows = 16;    // Reading a line of weights costs as much as these rows.
+constexpr double kTileTime = 2.0;     // To find a tile and finish it.
+constexpr double kStepTime = 0.05;    // Of a step's barrier.
+constexpr double kWaveRate = 30'000;  // Elements of k by rows that a lone wave does, for a slice.
+// Shares that are added to the time of the memory.
+constexpr double kRereads = 0.2;  // A group has more than one tile of rows.
+constexpr double kPauses = 0.12;  // Between the tiles of a processor that holds only one.
+constexpr double kGaps = 0.3;     // With kBusyBytes in flight from each processor.
+constexpr double kBusyBytes = 20'000;
+constexpr double kStartBytes = 400;  // A block could read these in the time that it takes to start.
+constexpr double kEndElements = 8;   // The end of a line costs as much as these.
+constexpr double kSkewRows = 0.08;
+constexpr double kColdSteps = 5;
+
 double estimate(const Gemm& gemm, const Traits& traits, const Traffic& traffic,
                 const Knobs& knobs) {
   const Block block(gemm, knobs);
@@ -131,34 +149,36 @@ double estimate(const Gemm& gemm, const Traits& traits, const Traffic& traffic,
 
   // Each term is the time of the busiest processor.
   const double step_bytes = (knobs.lines() + tile_rows) * knobs.depth * gemm.element_bytes();
-  const double cache = per_processor * steps * step_bytes / (0.75 * kCacheBytes);
+  const double cache = per_processor * steps * step_bytes / (kCacheShare * kCacheBytes);
   const double matrix = per_processor * steps * knobs.lines() * knobs.depth *
-                        (padded_rows * (1.3 + 1.0 / knobs.slices) + 16) / kMatrixProducts;
+                        (padded_rows * (kMatrixCost + 1.0 / knobs.slices) + kWeightRows) /
+                        kMatrixProducts;
   const double step_time =
       std::max(kMemoryLatency / block.ahead,
-               0.05 + knobs.depth * knobs.slices * (padded_rows + 16) / 30'000);
-  const double latency = std::max(1.0, per_processor / resident) * (2.0 + steps * step_time);
+               kStepTime + knobs.depth * knobs.slices * (padded_rows + kWeightRows) / kWaveRate);
+  const double latency = std::max(1.0, per_processor / resident) * (kTileTime + steps * step_time);
 
   const double rereads = tiles / across / traffic.groups - 1;
   // A processor's loads pause between tiles, unless it has others under way.
-  const double pauses = per_processor > resident ? 0.12 / (resident * resident) : 0;
+  const double pauses = per_processor > resident ? kPauses / (resident * resident) : 0;
   // Memory needs tens of kilobytes in flight from each processor to stay busy.
   const double in_flight = std::min(per_processor, resident) * block.ahead * step_bytes;
-  const double gaps = 0.3 * std::pow(20'000 / in_flight, 2);
+  const double gaps = kGaps * std::pow(kBusyBytes / in_flight, 2);
   // A block takes time to start, which shows if it has little to read.
-  const double starts = 400 / (block.teams * steps * step_bytes);
-  const double memory = traffic.memory_time() * (1 + 0.2 * std::min(rereads, 1.0) + pauses + gaps +
-                                                 starts + 1.0 / knobs.depth + 8 / traffic.depth);
-  const double grouping = knobs.scan ? traffic.rows / 40 : gemm.is_dense() ? 0 : kSortTime;
+  const double starts = kStartBytes / (block.teams * steps * step_bytes);
+  const double memory =
+      traffic.memory_time() * (1 + kRereads * std::min(rereads, 1.0) + pauses + gaps + starts +
+                               1.0 / knobs.depth + kEndElements / traffic.depth);
   // Real routing is less even than this estimate's, which favours room for more rows.
-  const double skew = traffic.rows > kRowsOfOneToken ? 1 + 0.08 / knobs.rows : 1;
+  const double skew = traffic.rows > kRowsOfOneToken ? 1 + kSkewRows / knobs.rows : 1;
   // Shared memory that this step leaves free lets the next one begin its loads. A step that
   // starts with nothing in flight gains more by filling it with loads of its own, and by steps
   // small enough that multiplying starts early.
   const double crowding =
-      traits.starts_cold ? 1 + 5 / steps : std::min(per_processor / resident, 1.0);
-  return overlapped(overlapped(memory, latency), overlapped(cache, matrix)) * skew + grouping +
-         crowding - (knobs.combine ? kLaunchTime : 0) - (knobs.prefetch ? kMemoryLatency : 0);
+      traits.starts_cold ? 1 + kColdSteps / steps : std::min(per_processor / resident, 1.0);
+  return overlapped(overlapped(memory, latency), overlapped(cache, matrix)) * skew +
+         traffic.grouping_time(knobs.scan) + crowding - (knobs.combine ? kLaunchTime : 0) -
+         (knobs.prefetch ? kMemoryLatency : 0);
 }
 
 class MmaRoute : public DotRoute<Knobs> {
@@ -202,23 +222,25 @@ class MmaRoute : public DotRoute<Knobs> {
                         .columns = knobs.lines() / gemm.dot_count(),
                         .depth = knobs.depth,
                         .scan = knobs.scan != 0};
-    StageSource source(gemm);
+    ProductSource source(gemm);
     TemplateLaunch launch{.name = "mma",
+                          .loop = {"MmaLoop", "loops/mma.cuh"},
                           .threads = knobs.threads() * block.teams,
-                          .shared_bytes = block.shared_bytes,
-                          .parts = {"tiles", "runs"}};
+                          .shared_bytes = block.shared_bytes};
     prepare_tiles(gemm, tiling, source, launch, executable);
-    if (knobs.combine) {
-      source.add_combine(*gemm.combine);
-    } else {
-      source.add_method("void combine(int, int, const Output*)", "");
-    }
-    launch.flag("kPrefetches", knobs.prefetch != 0);
-    launch.flag("kCombines", knobs.combine != 0);
-    launch.constant("kTeams", block.teams);
-    launch.constant("kSlices", knobs.slices);
+    prepare_patches(gemm, knobs.threads(), 1, launch);
     launch.constant("kBuffers", block.buffers);
     launch.constant("kAhead", block.ahead);
+    launch.flag("kPrefetches", knobs.prefetch != 0);
+    launch.part("Atom", {"MmaAtom", "atoms/mma.cuh"});
+    launch.part("WeightFeed", {"AsyncWeights", "feeds/async.cuh"});
+    launch.part("InputFeed", {"AsyncInputs", "feeds/async.cuh"});
+    if (knobs.combine) {
+      source.add_combine(*gemm.sinks.combine);
+      launch.part("Sink", {"CombineSink", "sinks/combine.cuh"});
+    } else {
+      launch.part("Sink", {"StoreSink", "sinks/store.cuh"});
+    }
     Step& step = executable.steps.emplace_back(make_step(gemm, launch, source));
     language::Program& program = executable.program;
     step.blocks = program.apply(language::Op::Div,

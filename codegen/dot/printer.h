@@ -1,4 +1,4 @@
-// Prints scalar expressions of the core IR as device C++, over templates/dot/scalar.cuh.
+// Prints scalar expressions of the core IR as device C++, over templates/device/scalar.cuh.
 // No name from the kernel's text appears in the output.
 #pragma once
 
@@ -27,7 +27,7 @@ class ArgumentList {
  public:
   explicit ArgumentList(const Problem& problem) : problem_(problem) {}
 
-  // Each returns the name of the field of Stage that holds the argument.
+  // Each returns the name of the field of Product that holds the argument.
   std::string pointer(language::TensorId tensor, DType dtype);
   std::string size(int dyn);
   std::string tensor_map(int index);

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "codegen/dot/printer.h"
+#include "codegen/plan/index_form.h"
 
 namespace isobit::codegen::dot {
 namespace {
@@ -25,7 +26,7 @@ struct Uses {
 std::set<NodeId> group_operands(const Gemm& gemm, const Program& program, const Node& load) {
   const Operand& weights = gemm.weights[0];
   std::set<NodeId> found;
-  for (const int axis : gemm.group_axes) {
+  for (const int axis : gemm.grouping.axes) {
     const NodeId index = program[weights.load].operands[axis];
     const auto place = std::ranges::find(load.operands, index);
     if (place == load.operands.end() ||
@@ -60,15 +61,15 @@ std::map<NodeId, Uses> find_uses(const Gemm& gemm, const Program& program,
 }
 
 // How many aligned neighbouring columns have one quotient, if `node` divides a progression of them.
-std::optional<int> run_of_quotient(const Program& program, const Node& node, VarId column) {
-  if (node.op != Op::Div && node.op != Op::Shr) return std::nullopt;
-  const auto line = as_progression(program, node.operands[0], column);
-  int64_t divisor = program.constant(node.operands[1]).value_or(0);
-  if (node.op == Op::Shr) divisor = divisor > 0 && divisor < 32 ? int64_t{1} << divisor : 0;
+std::optional<int> run_of_quotient(const Program& program, NodeId id, VarId column) {
+  const auto quotient = plan::as_quotient(program, id);
+  if (!quotient) return std::nullopt;
+  const auto line = plan::as_progression(program, quotient->dividend, column);
+  const int64_t divisor = quotient->divisor;
   if (!line || line->start < 0 || line->step < 1 || line->step > divisor || divisor > INT32_MAX) {
     return std::nullopt;
   }
-  int run = kMostScaleColumns;
+  int run = kBlockUnit;
   const auto stays = [&](int64_t span) {
     return divisor % span == 0 && line->start % span < line->step;
   };
@@ -80,11 +81,11 @@ int shared_columns(const Program& program, std::span<const NodeId> values, VarId
   std::map<NodeId, int> runs;
   for (const NodeId id : language::reachable(program, values)) {
     const Node& node = program[id];
-    int run = node.op == Op::Var && node.value == column ? 1 : kMostScaleColumns;
+    int run = node.op == Op::Var && node.value == column ? 1 : kBlockUnit;
     for (const NodeId operand : node.operands) run = std::min(run, runs[operand]);
-    runs[id] = run_of_quotient(program, node, column).value_or(run);
+    runs[id] = run_of_quotient(program, id, column).value_or(run);
   }
-  int least = kMostScaleColumns;
+  int least = kBlockUnit;
   for (const NodeId value : values) least = std::min(least, runs[value]);
   return least;
 }

@@ -9,8 +9,6 @@
 
 namespace isobit::codegen::dot {
 
-inline constexpr int kMostScaleColumns = 128;
-
 // A stage of plain dots has no terms and no values.
 struct Scaling {
   explicit Scaling(const Gemm& gemm);
@@ -29,9 +27,9 @@ struct Scaling {
   std::vector<NodeId> row_values;
   std::vector<NodeId> column_values;
   // A power of two. Aligned runs of this many columns have the same column values.
-  int columns = kMostScaleColumns;
+  int columns = kBlockUnit;
 
-  // The sizes of Stage::RowScales and Stage::ColumnScales, which are multiples of 4.
+  // The sizes of Product::RowScales and Product::ColumnScales, which are multiples of 4.
   int row_bytes() const;
   int column_bytes() const;
 };

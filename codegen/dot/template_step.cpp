@@ -1,15 +1,19 @@
 #include "codegen/dot/template_step.h"
 
+#include <fmt/format.h>
+
 #include "codegen/toolchains/amd_tools.h"
+#include "codegen/toolchains/device_headers.h"
 #include "codegen/toolchains/nvidia_tools.h"
 #include "support/error.h"
-#include "templates/templates.h"
 
 namespace isobit::codegen::dot {
 namespace {
 
-std::string file(std::string_view name) {
-  return fmt::format("{}\n", templates::file(fmt::format("dot/{}.cuh", name)));
+std::string include(Part part) { return fmt::format("#include \"{}\"\n", part.header); }
+
+std::string whole_source(const std::string& source) {
+  return with_headers(source, [](std::string_view name) { return device_header(name); });
 }
 
 std::string device_entry(std::string_view symbol, const TemplateLaunch& launch,
@@ -26,12 +30,12 @@ std::string device_entry(std::string_view symbol, const TemplateLaunch& launch,
   const std::string cluster =
       launch.cluster > 1 ? fmt::format(" __cluster_dims__({}, 1, 1)", launch.cluster) : "";
   return fmt::format(
-      "extern \"C\" __global__ void __launch_bounds__(kThreads, {}){}\n{}({}) {{\n"
-      "  run(Stage{{{}}});\n}}\n",
-      launch.resident_blocks, cluster, symbol, parameters, values);
+      "extern \"C\" __global__ void __launch_bounds__(Config::kThreads, {}){}\n{}({}) {{\n"
+      "  {}<Config>::run(Product{{{}}});\n}}\n",
+      launch.resident_blocks, cluster, symbol, parameters, launch.loop.name, values);
 }
 
-std::string emulated_entry(std::string_view symbol, const ArgumentList& arguments) {
+std::string emulated_entry(std::string_view symbol, Part loop, const ArgumentList& arguments) {
   std::string values;
   int index = 0;
   for (const auto& field : arguments.fields()) {
@@ -39,8 +43,8 @@ std::string emulated_entry(std::string_view symbol, const ArgumentList& argument
   }
   return fmt::format(
       "extern \"C\" void {}(const u64* arguments, const void* self) {{\n"
-      "  enter(self);\n  run(Stage{{{}}});\n}}\n",
-      symbol, values);
+      "  enter(self);\n  {}<Config>::run(Product{{{}}});\n}}\n",
+      symbol, loop.name, values);
 }
 
 Unit emulated_unit(std::string symbol, const Target& target, const std::string& source) {
@@ -70,7 +74,7 @@ Unit cuda_unit(std::string symbol, const Target& target, const std::string& sour
       .compile = [=] { return Code{Code::Cubin, compile_cuda(source, target, kOptions).cubin}; },
       .listing = [=](Listing listing) -> std::string {
         if (listing == Listing::Ptx) return compile_cuda(source, target, kOptions).ptx;
-        return listing == Listing::Source ? source : "";
+        return listing == Listing::Source ? whole_source(source) : "";
       }};
 }
 
@@ -82,50 +86,56 @@ Unit hip_unit(std::string symbol, const Target& target, const std::string& sourc
                                                  "-ffp-contract=off",
                                                  "-fno-gpu-flush-denormals-to-zero",
                                                  "-fhip-fp32-correctly-rounded-divide-sqrt"};
-  return {.symbol = std::move(symbol),
-          .identity = identity_of(target, kOptions, source),
-          .compiler_version = [] { return "hiprtc " + hiprtc_version(); },
-          .compile = [=] { return Code{Code::Hsaco, compile_hip(source, target, kOptions)}; },
-          .listing = [=](Listing listing) { return listing == Listing::Source ? source : ""; }};
+  return {
+      .symbol = std::move(symbol),
+      .identity = identity_of(target, kOptions, source),
+      .compiler_version = [] { return "hiprtc " + hiprtc_version(); },
+      .compile = [=] { return Code{Code::Hsaco, compile_hip(source, target, kOptions)}; },
+      .listing =
+          [=](Listing listing) { return listing == Listing::Source ? whole_source(source) : ""; }};
 }
 
 }  // namespace
 
 void TemplateLaunch::constant(std::string_view key, int value) {
-  constants += fmt::format("constexpr int {} = {};\n", key, value);
+  config += fmt::format("  static constexpr int {} = {};\n", key, value);
+}
+
+void TemplateLaunch::constants(std::string_view key, std::span<const int> values) {
+  config += fmt::format("  static constexpr int {}[] = {{{}}};\n", key, fmt::join(values, ", "));
 }
 
 void TemplateLaunch::flag(std::string_view key, bool value) {
-  constants += fmt::format("constexpr bool {} = {};\n", key, value);
+  config += fmt::format("  static constexpr bool {} = {};\n", key, value);
 }
 
-Step make_step(const Gemm& gemm, const TemplateLaunch& launch, const StageSource& stage) {
+void TemplateLaunch::part(std::string_view role, Part part) {
+  includes += include(part);
+  config += fmt::format("  using {} = {}<Config>;\n", role, part.name);
+}
+
+Step make_step(const Gemm& gemm, const TemplateLaunch& launch, const ProductSource& product) {
   const Target& target = gemm.problem.target;
   const std::string symbol = fmt::format("isobit_{}", launch.name);
-  std::string parts;
-  for (const std::string_view part : launch.parts) parts += file(part);
-  const std::string body = fmt::format(
-      "{}constexpr int kThreads = {};\nconstexpr int kSharedBytes = {};\n"
-      "constexpr int kCluster = {};\nconstexpr int kBuckets = {};\n{}\n{}\n{}{}",
-      file("scalar") + file("float8"), launch.threads, launch.shared_bytes, launch.cluster,
-      gemm.buckets(), launch.constants, stage.text(), parts, file(launch.name));
+  const ArgumentList& arguments = product.arguments();
+  const std::string source = fmt::format(
+      "#include \"float8.cuh\"\n{}{}\n{}\nstruct Config {{\n  using Product = ::Product;\n"
+      "  static constexpr int kThreads = {};\n  static constexpr int kSharedBytes = {};\n"
+      "  static constexpr int kCluster = {};\n{}}};\n\n",
+      launch.includes, include(launch.loop), product.text(), launch.threads, launch.shared_bytes,
+      launch.cluster, launch.config);
 
   Step step{.stage = gemm.stage,
             .threads = launch.threads,
             .shared_bytes = launch.shared_bytes,
             .cluster = launch.cluster};
-  for (const auto& field : stage.arguments().fields()) step.arguments.push_back(field.argument);
+  for (const auto& field : arguments.fields()) step.arguments.push_back(field.argument);
   if (target.emulated) {
-    step.unit = emulated_unit(symbol, target, body + emulated_entry(symbol, stage.arguments()));
-  } else if (target.vendor == Vendor::Amd) {
-    step.unit = hip_unit(
-        symbol, target,
-        file("types") + file("hip") + body + device_entry(symbol, launch, stage.arguments()));
-  } else {
     step.unit =
-        cuda_unit(symbol, target,
-                  file("types") + file("cuda") + (launch.uses_hopper ? file("hopper") : "") +
-                      launch.intrinsics + body + device_entry(symbol, launch, stage.arguments()));
+        emulated_unit(symbol, target, source + emulated_entry(symbol, launch.loop, arguments));
+  } else {
+    const std::string whole = source + launch.intrinsics + device_entry(symbol, launch, arguments);
+    step.unit = (target.vendor == Vendor::Amd ? hip_unit : cuda_unit)(symbol, target, whole);
   }
   return step;
 }

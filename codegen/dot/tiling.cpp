@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/overlap.h"
 #include "support/error.h"
 #include "support/hash.h"
 
@@ -31,26 +32,28 @@ struct SortTensors {
 
 void add_sort_step(const Gemm& gemm, SortTensors tensors, bool count_only, NodeId runs,
                    Executable& executable) {
-  StageSource stage(gemm);
-  stage.add_groups();
-  stage.add_scratch("order", tensors.order);
-  stage.add_scratch("starts", tensors.starts);
-  stage.add_scratch("counts", tensors.counts);
-  TemplateLaunch launch{
-      .name = "sort", .threads = kSortThreads, .shared_bytes = 2 * 4 * gemm.buckets(), .parts = {}};
+  ProductSource product(gemm);
+  product.add_groups();
+  product.add_scratch("order", tensors.order);
+  product.add_scratch("starts", tensors.starts);
+  product.add_scratch("counts", tensors.counts);
+  TemplateLaunch launch{.name = "sort",
+                        .loop = {"Sort", "walks/sort.cuh"},
+                        .threads = kSortThreads,
+                        .shared_bytes = 2 * 4 * gemm.grouping.buckets()};
   const int sharers = count_only ? 1 : kSortSharers;
   launch.constant("kRunRows", kSortRunRows);
   launch.constant("kSharers", sharers);
   launch.constant("kStages", static_cast<int>(gemm.problem.plan.stages.size()));
   launch.flag("kCountOnly", count_only);
-  executable.steps.emplace_back(make_step(gemm, launch, stage)).blocks =
+  executable.steps.emplace_back(make_step(gemm, launch, product)).blocks =
       executable.program.apply(Op::Mul, {runs, executable.program.integer(sharers)});
 }
 
 // Stages whose rows fall into the same groups share one sort, unless a stage in between could have
 // changed what decides the groups.
 std::string sort_name(const Gemm& gemm) {
-  StageSource groups(gemm);
+  ProductSource groups(gemm);
   groups.add_groups();
   const bool is_fixed = std::ranges::all_of(groups.arguments().fields(), [&](const auto& field) {
     return field.argument.kind != Argument::Pointer ||
@@ -71,20 +74,16 @@ SortTensors sort_rows(const Gemm& gemm, Executable& executable) {
   const NodeId runs = divide_up(program, rows, kSortRunRows);
   const NodeId is_one = program.apply(Op::LessEqual, {runs, program.integer(1)});
   const NodeId counting = program.apply(Op::Select, {is_one, program.integer(0), runs});
-  const NodeId counts = program.apply(Op::Mul, {counting, program.integer(gemm.buckets())});
-  const NodeId starts = program.integer(gemm.buckets() + 1 + std::ssize(gemm.problem.plan.stages));
+  const NodeId counts =
+      program.apply(Op::Mul, {counting, program.integer(gemm.grouping.buckets())});
+  const NodeId starts =
+      program.integer(gemm.grouping.buckets() + 1 + std::ssize(gemm.problem.plan.stages));
   program.tensors.push_back({name, DType::I32, {rows}, Role::Temporary});
   program.tensors.push_back({name + " starts", DType::I32, {starts}, Role::Temporary});
   program.tensors.push_back({name + " counts", DType::I32, {counts}, Role::Temporary});
   add_sort_step(gemm, tensors, true, counting, executable);
   add_sort_step(gemm, tensors, false, runs, executable);
-  // A sort goes ahead of a step that only prepares the inputs, so that the product can overlap
-  // that. But one that releases first would let the product overlap the sort too.
-  std::vector<Step>& steps = executable.steps;
-  if (gemm.may_start_early() && !steps.end()[-3].releases_first &&
-      gemm.problem.plan.stages[steps.end()[-3].stage].kind == Stage::Map) {
-    std::rotate(steps.end() - 3, steps.end() - 2, steps.end());
-  }
+  hoist_sort(gemm.problem, gemm.stage, 2, executable.steps);
   return tensors;
 }
 
@@ -96,7 +95,7 @@ void require_countable(NodeId extent, std::string_view what, Program& program) {
 
 }  // namespace
 
-void prepare_tiles(const Gemm& gemm, const Tiling& tiling, StageSource& stage,
+void prepare_tiles(const Gemm& gemm, const Tiling& tiling, ProductSource& product,
                    TemplateLaunch& launch, Executable& executable) {
   Program& program = executable.program;
   require_countable(gemm.rows(program), "rows", program);
@@ -104,42 +103,41 @@ void prepare_tiles(const Gemm& gemm, const Tiling& tiling, StageSource& stage,
   require_countable(gemm.depth, "terms", program);
   require_countable(most_tiles(gemm, tiling, program), "tiles", program);
 
-  stage.add_groups();
-  stage.add_product();
-  std::string_view grouping = "Sorted";
-  if (gemm.is_dense() || tiling.scan) {
-    grouping = gemm.is_dense() ? "Dense" : "Scan";
-    stage.add_method("int start(int group)", "group == 0 ? 0 : rows()");
-    stage.add_method("int row_at(int position)", "position");
-    stage.add_method("int* claims()", "nullptr");
-  } else {
-    const SortTensors sorted = sort_rows(gemm, executable);
-    stage.add_scratch("order", sorted.order);
-    stage.add_scratch("starts", sorted.starts);
-    stage.add_method("int start(int group)", "starts()[group]");
-    stage.add_method("int row_at(int position)", "order()[position]");
-    stage.add_method("int* claims()", fmt::format("starts() + kBuckets + {}", 1 + gemm.stage));
-  }
-
-  launch.constants +=
-      fmt::format("constexpr Grouping kGrouping = Grouping::{};\nconstexpr Format kFormat = {};\n",
-                  grouping, format_name(gemm.dtype));
-  launch.constant("kDots", gemm.dot_count());
+  product.add_groups();
+  product.add_product();
   launch.constant("kRows", tiling.rows);
   launch.constant("kRowUnit", tiling.row_unit);
   launch.constant("kApartRows", tiling.apart_rows);
   launch.constant("kColumns", tiling.columns);
   launch.constant("kDepth", tiling.depth);
   launch.flag("kWholeSteps", program.constant(gemm.depth).value_or(1) % tiling.depth == 0);
-  launch.flag("kEarly", gemm.problem.target.overlaps_launches() && gemm.may_start_early() &&
-                            executable.steps.back().stage != gemm.stage);
+  if (gemm.grouping.is_dense()) {
+    launch.part("Walk", {"DenseWalk", "walks/listed.cuh"});
+  } else if (tiling.scan) {
+    launch.part("Walk", {"ScannedWalk", "walks/scanned.cuh"});
+  } else {
+    launch.part("Walk", {"SortedWalk", "walks/listed.cuh"});
+    const SortTensors sorted = sort_rows(gemm, executable);
+    product.add_scratch("order", sorted.order);
+    product.add_scratch("starts", sorted.starts);
+    product.add_method("int* claims()", fmt::format("starts() + kBuckets + {}", 1 + gemm.stage));
+  }
+  launch.flag("kEarly", starts_early(gemm.problem, gemm.stage, executable.steps));
+}
+
+void prepare_patches(const Gemm& gemm, int team_threads, int row_waves, TemplateLaunch& launch) {
+  launch.constant("kTeamThreads", team_threads);
+  launch.constant("kRowWaves", row_waves);
+  launch.part("Carry", gemm.folds() ? Part{"PatchFold", "carries/patch_fold.cuh"}
+                                    : Part{"PatchDot", "carries/patch_dot.cuh"});
 }
 
 NodeId most_tiles(const Gemm& gemm, const Tiling& tiling, Program& program) {
   const NodeId rows = gemm.rows(program);
   NodeId down = divide_up(program, rows, tiling.rows);
-  if (!gemm.is_dense()) {
-    const NodeId with_partial = program.apply(Op::Add, {down, program.integer(gemm.buckets())});
+  if (!gemm.grouping.is_dense()) {
+    const NodeId with_partial =
+        program.apply(Op::Add, {down, program.integer(gemm.grouping.buckets())});
     down = tiling.scan ? rows : program.apply(Op::Min, {with_partial, rows});
   }
   return program.apply(Op::Mul, {down, divide_up(program, gemm.columns, tiling.columns)});

@@ -1,5 +1,5 @@
 // What all main loops share: cutting a product into tiles, and bringing a group's rows together.
-// The device's side of it is templates/dot/tiles.cuh and sort.cuh.
+// The device's side of it is templates/device/walks.
 #pragma once
 
 #include "codegen/dot/template_step.h"
@@ -15,10 +15,13 @@ struct Tiling {
   bool scan = false;  // Blocks find their own rows, with no sort before.
 };
 
-// Prints the product and its tiling into `stage` and `launch`. Appends the sort's steps, unless the
-// tiling needs none or an earlier stage has sorted the same rows.
-void prepare_tiles(const Gemm& gemm, const Tiling& tiling, StageSource& stage,
+// Prints the product and its tiling into `product` and `launch`, and chooses the walk. Appends the
+// sort's steps, unless the tiling needs none or an earlier stage has sorted the same rows.
+void prepare_tiles(const Gemm& gemm, const Tiling& tiling, ProductSource& product,
                    TemplateLaunch& launch, Executable& executable);
+
+// For the loops that give each tile a team of waves: its shape, and the carry.
+void prepare_patches(const Gemm& gemm, int team_threads, int row_waves, TemplateLaunch& launch);
 
 // An extent that is at least the number of tiles, whatever the rows' groups, and 0 with no output.
 NodeId most_tiles(const Gemm& gemm, const Tiling& tiling, language::Program& program);

@@ -10,11 +10,12 @@ Traffic::Traffic(const Gemm& gemm, std::span<const int64_t> dyn) {
   rows = at_least_one(gemm.rows(dyn));
   columns = at_least_one(gemm.program.evaluate(gemm.columns, dyn));
   depth = at_least_one(gemm.program.evaluate(gemm.depth, dyn));
+  is_dense = gemm.grouping.is_dense();
   dots = gemm.dot_count();
   element_bytes = gemm.element_bytes();
   processors = gemm.problem.target.processors;
 
-  const double all = at_least_one(gemm.groups);
+  const double all = at_least_one(gemm.grouping.count);
   groups = all * (1 - std::pow(1 - 1 / all, rows));
   // The counts are binomial: take the middles of a normal distribution's eighths.
   const double spread = std::sqrt((rows / groups - 1) * (1 - 1 / all));
@@ -32,6 +33,12 @@ double Traffic::over_groups(const std::function<double(double)>& of_rows) const 
 double Traffic::memory_time() const {
   const double operands = groups * dots * columns * depth + rows * depth / 2;
   return (operands * element_bytes + 2 * rows * columns) / (kMemoryBytes * processors);
+}
+
+double Traffic::grouping_time(bool scans) const {
+  constexpr double kSortTime = 3.0;
+  constexpr double kScannedRows = 40;  // In a microsecond.
+  return scans ? rows / kScannedRows : is_dense ? 0 : kSortTime;
 }
 
 double overlapped(double a, double b) { return std::pow(std::pow(a, 5) + std::pow(b, 5), 0.2); }

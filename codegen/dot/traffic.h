@@ -17,7 +17,6 @@ inline constexpr double kMatrixProducts = 3.0e6;
 // Microseconds.
 inline constexpr double kMemoryLatency = 0.9;
 inline constexpr double kLaunchTime = 0.3;
-inline constexpr double kSortTime = 3.0;
 
 // NVIDIA's driver keeps this much shared memory for each block.
 inline constexpr int kReservedSharedBytes = 1024;
@@ -34,6 +33,7 @@ struct Traffic {
   double dots;
   double element_bytes;
   double processors;
+  bool is_dense;
   double groups;  // That have a row.
   // Equally likely row counts of such a group.
   std::vector<double> group_sizes;
@@ -43,6 +43,8 @@ struct Traffic {
   double typical_rows() const { return rows / groups; }
   // The time to move each weight, input and output once.
   double memory_time() const;
+  // The time to bring a group's rows together, by a scan in every block or else by a sort.
+  double grouping_time(bool scans) const;
 };
 
 // A soft maximum, for two resources that overlap well unless they are nearly level.

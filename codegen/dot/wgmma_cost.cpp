@@ -1,4 +1,8 @@
-// Ranks the schedules of templates/dot/wgmma.cuh. The factors are fitted to MoE layers on an H100.
+// Ranks the schedules of templates/device/loops/wgmma.cuh.
+//
+// A launch takes the longer of two times: that of moving its bytes through memory, and that of its
+// busiest processor's strips. A strip takes the longest of its products, its bytes from L2 and its
+// waits, plus its epilogue. Those are counted. What counting misses is in the named shares below.
 
 #include <cmath>
 
@@ -7,11 +11,64 @@
 namespace isobit::codegen::dot::wgmma {
 namespace {
 
-constexpr double kManyRows = 100;  // Of a group.
+// All of these are fitted to MoE layers on an H100.
+
 // Microseconds.
-constexpr double kPlanTime = 2.0;
-constexpr double kFoldTime = 0.25;
-constexpr double kMapTime = 1.5;
+constexpr double kStartTime = 3.0;     // Until the first product.
+constexpr double kScoutTime = 2.0;     // To find a tile and write its ticket.
+constexpr double kFoldTime = 0.25;     // A fold's wait for a batch of steps.
+constexpr double kMapTime = 1.5;       // The launch that a fused quantiser saves.
+constexpr double kEpilogueTime = 0.2;  // For a strip,
+constexpr double kResultTime = 6e-5;   // and for each of its sums.
+
+// What a strip costs the matrix unit beside its rows, as a number of rows.
+constexpr double kSpareRows = 8;
+constexpr double kLeastRows = 56;  // A narrow wgmma waits for shared memory to deliver the weights.
+constexpr double kFoldRows = 64;
+
+// Factors on the time of the products.
+constexpr double kNarrowStrip = 1.35;  // Under 256 lines, each row is read for too few products.
+constexpr double kLoneConsumer = 1.3;  // The matrix unit idles while it scales a block.
+constexpr double kHeldScales = 0.9;    // They don't compete with the operands for shared memory.
+
+// Factors on the time of the epilogue.
+constexpr double kSpooled = 0.95;
+constexpr double kQuantized = 3;
+
+// Shares that are added to the time of the memory.
+constexpr double kStreamGaps = 0.01;
+constexpr double kRereads = 0.1;       // A group's weights are read by more than one cluster.
+constexpr double kGatheredRow = 1e-4;  // For each row of a tile.
+constexpr double kRaggedRows = 0.06;   // They end within a step, and are slow to gather.
+constexpr double kShortRing = 0.05;    // It has fewer than kLongRing buffers.
+constexpr double kTwoLongWalks =
+    0.02;  // Two blocks on a processor, each with over kLongWalk steps.
+constexpr int kLongRing = 4;
+constexpr int kLongWalk = 16;
+constexpr double kShortRingWaits = 1.1;  // A factor on a strip's time.
+
+// Factors on the time of the memory, for the wrong choice of `evict`. Weights that are read once
+// stream faster if they don't push the rest out of L2, unless the rows don't stay there anyway.
+constexpr double kEvictedAndReread = 1.3;
+constexpr double kKeptInVain = 1.12;
+constexpr double kEvictedInVain = 1.01;
+constexpr double kFewRereads = 0.1;
+constexpr double kManyRows = 100;  // Of a group.
+
+// Factors on the whole. Claiming keeps the blocks that share weights in step, but a tile of fewer
+// than kShortTile steps has to wait for it.
+constexpr double kClaimed = 0.985;
+constexpr double kClaimedShort = 1.02;
+constexpr int kShortTile = 8;
+// Real routing is less even than this estimate's, which favours room for more rows. But a fold
+// loads scales for all of them.
+constexpr double kSkewRows = 0.3;
+constexpr double kScaledRow = 3e-5;
+// Two steps at a time do no harm, and more only help a long walk along k.
+constexpr double kPairedSteps = 0.999;
+
+constexpr double factor_if(bool holds, double factor) { return holds ? factor : 1; }
+constexpr double share_if(bool holds, double share) { return holds ? share : 0; }
 
 class Model {
  public:
@@ -19,19 +76,17 @@ class Model {
       : gemm_(needs.gemm), traffic_(traffic), knobs_(knobs), budget_(needs, knobs) {}
 
   double time() const {
-    // Claiming keeps the blocks that share weights in step, but a short tile has to wait for it.
-    const double claiming = knobs_.claim == 0 ? 1 : steps_ * span_ >= 8 ? 0.985 : 1.02;
-    // Real routing is less even than this estimate's, which favours room for more rows. But a
-    // fold loads scales for all of them.
-    const double skew = 1 + 0.3 / knobs_.rows + (gemm_.folds() ? 3e-5 * knobs_.rows : 0);
-    // Two steps at a time do no harm, and more only help a long walk along k.
-    const double batching = knobs_.batch == 2 ? 0.999 : 1;
-    const double busy = std::max(strips_ / traffic_.processors + 0.5 * span_, span_) * strip_time();
-    const double grouping = knobs_.scan ? traffic_.rows / 40 : gemm_.is_dense() ? 0 : kSortTime;
-    const double quantizing =
+    const double busiest = std::max(strips_ / traffic_.processors + span_ / 2, span_);
+    const double claiming =
+        factor_if(knobs_.claim, steps_ * span_ >= kShortTile ? kClaimed : kClaimedShort);
+    const double skew =
+        1 + kSkewRows / knobs_.rows + share_if(gemm_.folds(), kScaledRow * knobs_.rows);
+    // The results would be written and read again, in two bytes each.
+    const double quantizer =
         kMapTime + traffic_.rows * traffic_.columns * 4 / (kMemoryBytes * traffic_.processors);
-    return overlapped(memory_time(), busy) * claiming * skew * batching + 3.0 + grouping -
-           (knobs_.quantize ? quantizing : 0);
+    return overlapped(memory_time(), busiest * strip_time()) * claiming * skew *
+               factor_if(knobs_.batch == 2, kPairedSteps) +
+           kStartTime + traffic_.grouping_time(knobs_.scan) - share_if(knobs_.quantize, quantizer);
   }
 
  private:
@@ -48,17 +103,15 @@ class Model {
 
   double matrix_time() const {
     const double width = across_ / strips_ * traffic_.over_groups([&](double size) {
-      // A narrow wgmma waits for shared memory to deliver the weights.
       const double tiles = tiles_down(size);
-      if (gemm_.folds()) return size + 64 * tiles;
-      return std::max(size + (knobs_.unit / 2.0 + 8) * tiles, 56 * tiles);
+      if (gemm_.folds()) return size + kFoldRows * tiles;
+      return std::max(size + (knobs_.unit / 2.0 + kSpareRows) * tiles, kLeastRows * tiles);
     });
     const double time =
-        lines_ * line_bytes_ * width / 2 / kMatrixProducts * (lines_ < 256 ? 1.35 : 1);
+        lines_ * line_bytes_ * width / 2 / kMatrixProducts * factor_if(lines_ < 256, kNarrowStrip);
     if (!gemm_.folds()) return time;
-    // The rows' scales compete with the operands for shared memory.
-    const bool rereads_scales = budget_.held_chunks == 1 && knobs_.rows > 16;
-    return time * (knobs_.consumers * knobs_.blocks == 1 ? 1.3 : rereads_scales ? 1.0 : 0.9);
+    if (knobs_.consumers * knobs_.blocks == 1) return time * kLoneConsumer;
+    return time * factor_if(budget_.held_chunks > 1 || knobs_.rows <= 16, kHeldScales);
   }
 
   // What one strip adds to the time of its processor, whose blocks hide each other's waits.
@@ -66,32 +119,28 @@ class Model {
     const double blocks =
         std::clamp<double>(strips_ / span_ / traffic_.processors, 1, knobs_.blocks);
     const double cache = (lines_ / knobs_.cluster + rows_ * gathered()) * line_bytes_ / kCacheBytes;
-    const double finish = (0.2 + rows_ * lines_ * 6e-5) * (knobs_.spool      ? 0.95
-                                                           : knobs_.quantize ? 3
-                                                                             : 1);
-    // A fold waits for each batch of steps before it starts the next.
-    const double turn = gemm_.folds() ? kFoldTime / knobs_.batch : 0;
-    const double latency =
-        steps_ * std::max(kMemoryLatency / (budget_.buffers - knobs_.batch), turn);
-    return overlapped(overlapped(matrix_time(), cache) + finish / blocks,
-                      overlapped(latency, kPlanTime / span_) / blocks) *
-           (budget_.buffers < 4 ? 1.1 : 1);
+    const double epilogue = (kEpilogueTime + rows_ * lines_ * kResultTime) *
+                            factor_if(knobs_.spool, kSpooled) *
+                            factor_if(knobs_.quantize, kQuantized);
+    const double waits = steps_ * std::max(kMemoryLatency / (budget_.buffers - knobs_.batch),
+                                           share_if(gemm_.folds(), kFoldTime / knobs_.batch));
+    return overlapped(overlapped(matrix_time(), cache) + epilogue / blocks,
+                      overlapped(waits, kScoutTime / span_) / blocks) *
+           factor_if(budget_.buffers < kLongRing, kShortRingWaits);
   }
 
   double memory_time() const {
     const double rereads = strips_ / across_ / knobs_.cluster / traffic_.groups - 1;
-    // Rows that end within a step are slow to gather.
-    const double gathering = 1e-4 * rows_ + (steps_ * knobs_.depth > traffic_.depth ? 0.06 : 0);
-    // A short ring streams less well, and so do two blocks that are on a long k.
-    const double gaps =
-        (budget_.buffers < 4 ? 0.05 : 0) + (knobs_.blocks > 1 && steps_ > 16 ? 0.02 : 0);
-    const double time = traffic_.memory_time() *
-                        (1.01 + 0.1 * std::min(rereads, 1.0) + gathering * gathered() + gaps);
-    // Weights that are read once stream faster if they don't push the rest out of L2, unless the
-    // rows are so many that they don't stay there anyway.
-    if (rereads >= 0.1) return time * (knobs_.evict ? 1.3 : 1);
-    if (traffic_.typical_rows() > kManyRows) return time * (knobs_.evict ? 1.01 : 1);
-    return time * (knobs_.evict ? 1 : 1.12);
+    const double gathering =
+        kGatheredRow * rows_ + share_if(steps_ * knobs_.depth > traffic_.depth, kRaggedRows);
+    const double gaps = share_if(budget_.buffers < kLongRing, kShortRing) +
+                        share_if(knobs_.blocks > 1 && steps_ > kLongWalk, kTwoLongWalks);
+    const double time =
+        traffic_.memory_time() *
+        (1 + kStreamGaps + kRereads * std::min(rereads, 1.0) + gathering * gathered() + gaps);
+    if (rereads >= kFewRereads) return time * factor_if(knobs_.evict, kEvictedAndReread);
+    if (traffic_.typical_rows() > kManyRows) return time * factor_if(knobs_.evict, kEvictedInVain);
+    return time * factor_if(!knobs_.evict, kKeptInVain);
   }
 
   const Gemm& gemm_;
@@ -120,7 +169,7 @@ bool is_sensible(const Needs& needs, const Traffic& traffic, const Knobs& knobs)
   if (knobs.unit && knobs.unit != (knobs.rows > 64 ? 8 : 16)) return false;
   if (knobs.scan && traffic.rows > kMostScannedRows) return false;
   if (knobs.cluster > 1 && traffic.group_sizes.back() <= 8) return false;
-  if (knobs.claim && gemm.is_dense()) return false;
+  if (knobs.claim && gemm.grouping.is_dense()) return false;
   return knobs.span <= 1 || (is_short && knobs.span * knobs.strip() < 2 * traffic.columns);
 }
 

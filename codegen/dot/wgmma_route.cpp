@@ -1,4 +1,4 @@
-// Lowers a stage to templates/dot/wgmma.cuh.
+// Lowers a stage to templates/device/loops/wgmma.cuh.
 
 #include "codegen/dot/dot_route.h"
 #include "codegen/dot/tiling.h"
@@ -45,42 +45,58 @@ DEVICE void multiply_async<{0}, {1}>(float* sums, u64 a, u64 b, bool accumulate)
                      size_of(dtype) == 2 ? ", 0, 0" : "");
 }
 
+Part sink_of(const Gemm& gemm, const Knobs& knobs) {
+  if (knobs.quantize) return {"QuantizeSink", "sinks/quantize.cuh"};
+  if (knobs.spool) return {"SpoolSink", "sinks/spool.cuh"};
+  if (gemm.output_is_aligned()) return {"StagedSink", "sinks/staged.cuh"};
+  return {"ScatteredSink", "sinks/scattered.cuh"};
+}
+
 TemplateLaunch describe_launch(const Needs& needs, const Knobs& knobs) {
   const Gemm& gemm = needs.gemm;
   const Budget budget(needs, knobs);
-  TemplateLaunch launch{
-      .name = "wgmma",
-      .threads = knobs.threads(),
-      .shared_bytes = budget.shared_bytes,
-      .cluster = knobs.cluster,
-      .resident_blocks = knobs.blocks,
-      .parts = {"tiles", "wgmma_shared", "wgmma_planner", "wgmma_producers", "wgmma_spool",
-                "wgmma_quantizer", "wgmma_epilogue", "wgmma_consumers"},
-      .uses_hopper = true};
-  std::string list;
-  for (const int width : widths(knobs)) {
-    launch.intrinsics += print_multiply(gemm.dtype, width);
-    list += fmt::format("{}, ", width);
-  }
-  launch.constants += fmt::format("constexpr int kWidths[] = {{{}}};\n", list);
+  TemplateLaunch launch{.name = "wgmma",
+                        .loop = {"WgmmaLoop", "loops/wgmma.cuh"},
+                        .threads = knobs.threads(),
+                        .shared_bytes = budget.shared_bytes,
+                        .cluster = knobs.cluster,
+                        .resident_blocks = knobs.blocks};
   launch.constant("kConsumers", knobs.consumers);
   launch.constant("kSlices", knobs.slices);
-  launch.constant("kBatch", knobs.batch);
+  launch.constant("kStrip", knobs.strip());
   launch.constant("kSpan", knobs.span);
   launch.constant("kBuffers", budget.buffers);
-  launch.constant("kPlans", budget.plans);
-  launch.constant("kLegs", budget.legs);
-  launch.constant("kLegSteps", needs.leg_steps);
-  launch.constant("kSpoolRows", budget.spool_rows);
-  launch.constant("kPartsInFlight", budget.parts_in_flight);
-  launch.constant("kHeldChunks", budget.held_chunks);
+  launch.constant("kTickets", budget.tickets);
   launch.constant("kProducerRegisters", budget.producer_registers);
   launch.constant("kConsumerRegisters", budget.consumer_registers);
-  launch.flag("kQuantizes", knobs.quantize != 0);
-  launch.flag("kPlainLoads", needs.plain_loads);
-  launch.flag("kEvictWeights", knobs.evict != 0);
-  launch.flag("kClaims", knobs.claim && !gemm.is_dense());
-  launch.flag("kOutputAligned", gemm.output_is_aligned());
+  launch.flag("kClaims", knobs.claim && !gemm.grouping.is_dense());
+
+  launch.part("Atom", {"WgmmaAtom", "atoms/wgmma.cuh"});
+  launch.constants("kWidths", widths(knobs));
+  for (const int width : widths(knobs)) launch.intrinsics += print_multiply(gemm.dtype, width);
+
+  if (needs.plain_loads) {
+    launch.part("WeightFeed", {"PlainWeights", "feeds/plain.cuh"});
+    launch.part("InputFeed", {"PlainInputs", "feeds/plain.cuh"});
+  } else {
+    launch.part("WeightFeed", {"BoxedWeights", "feeds/boxes.cuh"});
+    launch.flag("kEvictsWeights", knobs.evict != 0);
+    launch.part("InputFeed", {"GatheredInputs", "feeds/gathered.cuh"});
+  }
+
+  if (gemm.folds()) {
+    launch.part("Carry", {"StripFold", "carries/strip_fold.cuh"});
+    launch.constant("kBatch", knobs.batch);
+    launch.constant("kLegs", budget.legs);
+    launch.constant("kLegSteps", needs.leg_steps);
+    launch.constant("kPartsInFlight", budget.parts_in_flight);
+    launch.constant("kHeldChunks", budget.held_chunks);
+  } else {
+    launch.part("Carry", {"StripDot", "carries/strip_dot.cuh"});
+  }
+
+  launch.part("Sink", sink_of(gemm, knobs));
+  if (knobs.spool) launch.constant("kSpoolRows", budget.spool_rows);
   return launch;
 }
 
@@ -124,23 +140,23 @@ class WgmmaRoute : public DotRoute<Knobs> {
                         .columns = knobs.span * knobs.strip(),
                         .depth = knobs.depth,
                         .scan = knobs.scan != 0};
-    StageSource source(gemm);
+    ProductSource source(gemm);
     TemplateLaunch launch = describe_launch(needs, knobs);
     prepare_tiles(gemm, tiling, source, launch, executable);
 
-    if (knobs.quantize) source.add_quantizer(*needs.quantizer);
+    if (knobs.quantize) source.add_quantizer(*gemm.sinks.quantizer);
 
     language::Program& program = executable.program;
     std::vector<TensorMap> maps;
-    std::string map = "nullptr";
     if (!needs.plain_loads) {
       for (const Operand& weights : gemm.weights) {
         maps.push_back(*map_weights(gemm, weights, knobs.strip() / knobs.cluster, program));
       }
-      map = "dot == 0 ? " + source.arguments().tensor_map(0);
-      map += " : " + source.arguments().tensor_map(gemm.dot_count() - 1);
+      const std::string first = source.arguments().tensor_map(0);
+      const std::string last = source.arguments().tensor_map(gemm.dot_count() - 1);
+      source.add_method("const TensorMap* weight_map(int dot)",
+                        fmt::format("dot == 0 ? {} : {}", first, last));
     }
-    source.add_method("const TensorMap* weight_map(int dot)", map);
 
     Step& step = executable.steps.emplace_back(make_step(gemm, launch, source));
     step.tensor_maps = std::move(maps);

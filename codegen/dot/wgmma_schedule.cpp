@@ -2,8 +2,8 @@
 
 #include <bit>
 
+#include "codegen/dot/product_source.h"
 #include "codegen/dot/scaling.h"
-#include "codegen/dot/stage_source.h"
 #include "codegen/dot/weight_map.h"
 #include "support/arithmetic.h"
 
@@ -19,7 +19,7 @@ constexpr int kBarrierPair = 16;
 
 bool can_copy_asynchronously(const Gemm& gemm) {
   language::Program copy = gemm.program;
-  return gemm.input.aligned && copy.constant(gemm.depth).value_or(0) > 0 &&
+  return gemm.input_is_aligned() && copy.constant(gemm.depth).value_or(0) > 0 &&
          std::ranges::all_of(gemm.weights, [&](const Operand& weights) {
            return map_weights(gemm, weights, 64, copy).has_value();
          });
@@ -46,27 +46,26 @@ const KnobTable<Knobs>& knob_table() {
 
 Needs::Needs(const Gemm& gemm)
     : gemm(gemm), plain_loads(!can_copy_asynchronously(gemm)), row_bytes(dot::row_bytes(gemm)) {
-  if (gemm.output_is_aligned()) quantizer = find_quantizer(gemm.problem, gemm.stage);
   const Scaling scaling(gemm);
   row_scale_bytes = scaling.row_bytes();
   column_scale_bytes = scaling.column_bytes();
   scale_columns = scaling.columns;
   if (!gemm.folds()) return;
   blocks = ceil_div(*gemm.program.constant(gemm.depth), gemm.block_length);
-  // A leg's scales pass through the planning wave's registers.
+  // A leg's scales pass through the scout's registers.
   const int64_t most = std::max(kMostLegSteps * 4 / row_scale_bytes, 1);
   leg_steps =
       static_cast<int>(std::min(std::bit_ceil<uint64_t>(blocks), std::bit_floor<uint64_t>(most)));
 }
 
 Budget::Budget(const Needs& needs, const Knobs& knobs) {
-  // A plan lasts until its results are stored, which a short tile's successors mustn't wait for.
+  // A ticket lasts until its results are stored, which a short tile's successors mustn't wait for.
   const bool is_short = needs.gemm.program.constant(needs.gemm.depth).value_or(0) <= 1024;
-  plans = knobs.rows <= 64 || (knobs.spool && is_short) ? 4 : 3;
+  tickets = knobs.rows <= 64 || (knobs.spool && is_short) ? 4 : 3;
   fits = divide_memory(needs, knobs) && divide_registers(needs, knobs);
 }
 
-// This follows struct Shared.
+// This follows WgmmaLoop::Shared.
 bool Budget::divide_memory(const Needs& needs, const Knobs& knobs) {
   const Gemm& gemm = needs.gemm;
   const int available = (gemm.problem.target.shared_bytes + kReservedSharedBytes) / knobs.blocks -
@@ -78,7 +77,7 @@ bool Budget::divide_memory(const Needs& needs, const Knobs& knobs) {
         needs.leg_steps * (knobs.rows * needs.row_scale_bytes +
                            ceil_div(knobs.strip(), needs.scale_columns) * needs.column_scale_bytes);
   }
-  const int fixed = plans * (knobs.rows * (8 + needs.row_bytes) + 40 + kBarrierPair) +
+  const int fixed = tickets * (knobs.rows * (8 + needs.row_bytes) + 40 + kBarrierPair) +
                     legs * static_cast<int>(round_up(leg, 16) + kBarrierPair) +
                     (knobs.scan ? 4 * knobs.rows : 0) + 64;
   const int lines = knobs.strip() * gemm.dot_count() + knobs.rows;
@@ -130,12 +129,12 @@ bool is_legal(const Needs& needs, const Knobs& knobs) {
   const Gemm& gemm = needs.gemm;
   if (!is_legal_depth(gemm, knobs.depth) || (knobs.spool && !gemm.output_is_aligned()))
     return false;
-  if (knobs.quantize && !(needs.quantizer && !knobs.spool && knobs.strip() == Quantizer::kRun)) {
+  if (knobs.quantize && !(gemm.can_quantize() && !knobs.spool && knobs.strip() == kBlockUnit)) {
     return false;
   }
   if (knobs.batch > 1 && (knobs.batch > needs.leg_steps || needs.blocks % knobs.batch != 0))
     return false;
-  if (knobs.scan && (gemm.is_dense() || knobs.cluster > 1 || knobs.claim)) return false;
+  if (knobs.scan && (gemm.grouping.is_dense() || knobs.cluster > 1 || knobs.claim)) return false;
   if (needs.plain_loads && knobs.cluster > 1) return false;
   return knobs.slices * gemm.dot_count() <= 2 && knobs.blocks * knobs.consumers <= 2 &&
          Budget(needs, knobs).fits;

@@ -1,30 +1,29 @@
-// The knobs of templates/dot/wgmma.cuh, which of their values are legal, and which are worth
-// trying.
+// The knobs of templates/device/loops/wgmma.cuh, which of their values are legal, and which are
+// worth trying.
 #pragma once
 
 #include <vector>
 
-#include "codegen/dot/knobs.h"
-#include "codegen/dot/quantizer.h"
 #include "codegen/dot/traffic.h"
+#include "codegen/knobs.h"
 
 namespace isobit::codegen::dot::wgmma {
 
 struct Knobs {
-  int rows;       // Of a tile, at most.
-  int consumers;  // Warpgroups that multiply.
-  int slices;     // Of 64 columns, for each consumer.
-  int depth;      // Elements of k in one step.
-  int blocks;     // On each processor.
-  int spool;      // Rows of results, at least, that can wait for another wave to store them.
-  int quantize;   // The epilogue does the next stage too.
-  int batch;      // Steps of a fold that the matrix unit gets at once.
-  int unit;       // A tile's rows are rounded up to a multiple of this.
-  int scan;       // Blocks find their own rows, with no sort before.
-  int cluster;    // Blocks that share their weights.
-  int claim;      // Blocks claim tiles as they go, rather than take every nth.
-  int span;       // Strips of columns in a tile, which share its plan.
-  int evict;      // Weights are the first to leave L2.
+  int rows = 128;     // Of a tile, at most.
+  int consumers = 2;  // Warpgroups that multiply.
+  int slices = 1;     // Of 64 columns, for each consumer.
+  int depth = 64;     // Elements of k in one step.
+  int blocks = 1;     // On each processor.
+  int spool = 0;      // Rows of results, at least, that can wait for another wave to store them.
+  int quantize = 0;   // The epilogue does the next stage too.
+  int batch = 1;      // Steps of a fold that the matrix unit gets at once.
+  int unit = 16;      // A tile's rows are rounded up to a multiple of this.
+  int scan = 0;       // Blocks find their own rows, with no sort before.
+  int cluster = 1;    // Blocks that share their weights.
+  int claim = 0;      // Blocks claim tiles as they go, rather than take every nth.
+  int span = 1;       // Strips of columns in a tile, which share its ticket.
+  int evict = 0;      // Weights are the first to leave L2.
 
   int threads() const { return (consumers + 1) * 128; }
   int strip() const { return consumers * slices * 64; }
@@ -43,7 +42,6 @@ struct Needs {
   const Gemm& gemm;
   bool plain_loads;  // No asynchronous copy can read its operands.
   int row_bytes;
-  std::optional<Quantizer> quantizer;
   // Of a fold.
   int64_t blocks = 0;
   int leg_steps = 0;
@@ -56,7 +54,7 @@ struct Needs {
 struct Budget {
   Budget(const Needs& needs, const Knobs& knobs);
 
-  int plans;
+  int tickets;
   int legs = 1;
   int buffers = 0;
   int spool_rows = 0;

@@ -1,61 +1,57 @@
 #include "codegen/map/knobs.h"
 
-#include <algorithm>
-#include <bit>
+#include <numeric>
+
+#include "codegen/knobs.h"
 
 namespace isobit::codegen::map {
 namespace {
 
-struct Knob {
-  // An Option may be 0, and is then left out of a schedule.
-  enum Kind { Option, Count, PowerOfTwo };
+std::vector<int> from_to(int least, int most) {
+  std::vector<int> values(most - least + 1);
+  std::iota(values.begin(), values.end(), least);
+  return values;
+}
 
-  std::string_view name;
-  int Knobs::* member;
-  Kind kind;
-  int gpu_limit;
-  int host_limit;  // 0 if the host has no such knob.
+std::vector<int> powers_of_two(int most) {
+  std::vector<int> values;
+  for (int value = 1; value <= most; value *= 2) values.push_back(value);
+  return values;
+}
 
-  int limit(const Target& target) const { return target.is_gpu() ? gpu_limit : host_limit; }
-
-  bool accepts(int value, const Target& target) const {
-    if (value < (kind == Option ? 0 : 1) || value > limit(target)) return false;
-    return kind != PowerOfTwo || std::has_single_bit(static_cast<unsigned>(value));
+KnobTable<Knobs> make_table(bool is_gpu) {
+  const std::vector<int> on_a_gpu = from_to(0, is_gpu ? 1 : 0);
+  std::vector<KnobTable<Knobs>::Knob> knobs{
+      {"vector", &Knobs::vector, powers_of_two(is_gpu ? 32 : 64)},
+      {"unroll", &Knobs::unroll, from_to(1, is_gpu ? 16 : 4)},
+      {"claim", &Knobs::claim, {0, 1}, true},
+      {"fuse", &Knobs::fuse, from_to(0, kMostFused), true},
+      {"realign", &Knobs::realign, on_a_gpu, true},
+      {"stream", &Knobs::stream, on_a_gpu, true},
+      {"spread", &Knobs::spread, on_a_gpu, true}};
+  if (is_gpu) {
+    knobs.push_back({"threads", &Knobs::threads, powers_of_two(1024)});
+    knobs.push_back({"group", &Knobs::group, powers_of_two(1024)});
   }
-};
+  return {kRouteName, std::move(knobs)};
+}
 
-constexpr Knob kKnobs[] = {
-    {"vector", &Knobs::vector, Knob::PowerOfTwo, 32, 64},
-    {"unroll", &Knobs::unroll, Knob::Count, 16, 4},
-    {"claim", &Knobs::claim, Knob::Option, 1, 1},
-    {"fuse", &Knobs::fuse, Knob::Option, kMostFused, kMostFused},
-    {"threads", &Knobs::threads, Knob::PowerOfTwo, 1024, 0},
-    {"group", &Knobs::group, Knob::PowerOfTwo, 1024, 0},
-    {"realign", &Knobs::realign, Knob::Option, 1, 0},
-    {"stream", &Knobs::stream, Knob::Option, 1, 0},
-    {"spread", &Knobs::spread, Knob::Option, 1, 0},
-};
+const KnobTable<Knobs>& table_for(const Target& target) {
+  static const KnobTable<Knobs> gpu = make_table(true);
+  static const KnobTable<Knobs> host = make_table(false);
+  return target.is_gpu() ? gpu : host;
+}
 
 }  // namespace
 
 std::optional<Knobs> read_knobs(const StageSchedule& schedule, const Target& target) {
-  Knobs knobs;
-  for (const auto& [name, value] : schedule.knobs) {
-    const Knob* knob = std::ranges::find(kKnobs, name, &Knob::name);
-    if (knob == std::end(kKnobs) || !knob->accepts(value, target)) return std::nullopt;
-    knobs.*knob->member = value;
-  }
-  if (knobs.threads < target.wave || knobs.group > knobs.threads) return std::nullopt;
+  const std::optional<Knobs> knobs = table_for(target).parse(schedule);
+  if (knobs && (knobs->threads < target.wave || knobs->group > knobs->threads)) return std::nullopt;
   return knobs;
 }
 
 StageSchedule to_schedule(const Knobs& knobs, const Target& target) {
-  StageSchedule schedule{std::string(kRouteName)};
-  for (const Knob& knob : kKnobs) {
-    const int value = knobs.*knob.member;
-    if (knob.limit(target) > 0 && value > 0) schedule.knobs.emplace(knob.name, value);
-  }
-  return schedule;
+  return table_for(target).print(knobs);
 }
 
 }  // namespace isobit::codegen::map

@@ -7,6 +7,7 @@
 #include "codegen/map/backend.h"
 #include "codegen/map/candidates.h"
 #include "codegen/map/emitter.h"
+#include "codegen/overlap.h"
 #include "support/error.h"
 
 namespace isobit::codegen {
@@ -116,14 +117,6 @@ void require_grid_fits(Program& program, const Step& step, const Target& target)
       {fits, fmt::format("a launch of at most {} blocks of {} threads", limit, step.threads)});
 }
 
-// Of a stage in one launch. If that let the second product start only after the first had ended,
-// no weights would be read from the first's last tiles until the second had planned its own.
-bool joins_products(const Plan& plan, int stage, const Knobs& knobs, std::span<const Step> before) {
-  const int next = stage + 1 + knobs.fuse;
-  return !before.empty() && plan.stages[before.back().stage].kind == Stage::Dot &&
-         next < std::ssize(plan.stages) && plan.stages[next].kind == Stage::Dot;
-}
-
 Step make_step(const Problem& problem, const Knobs& knobs, const Pass& pass, bool releases_first,
                Executable& executable) {
   Program& program = executable.program;
@@ -188,10 +181,10 @@ class MapRoute : public Route {
              Executable& executable) const override {
     const Knobs knobs = read_knobs(schedule, problem.target).value();
     const std::vector<Pass> passes = passes_of(executable.program, problem.plan, stage, knobs);
-    const bool releases_first = problem.target.overlaps_launches() && passes.size() == 1 &&
-                                joins_products(problem.plan, stage, knobs, executable.steps);
+    const bool releases =
+        passes.size() == 1 && releases_first(problem, stage + knobs.fuse, executable.steps);
     for (const Pass& pass : passes) {
-      Step step = make_step(problem, knobs, pass, releases_first, executable);
+      Step step = make_step(problem, knobs, pass, releases, executable);
       step.stage = stage;
       executable.steps.push_back(std::move(step));
       if (pass.fusion) drop_locals(executable.program, *pass.fusion);

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "codegen/plan/block_folds.h"
 #include "codegen/plan/index_form.h"
-#include "codegen/plan/products.h"
 #include "isobit/tensor.h"
 #include "support/error.h"
 
@@ -65,6 +65,11 @@ bool has_dot(const Program& program, const Store& store) {
                              [&](NodeId id) { return program[id].op == Op::Dot; });
 }
 
+bool reads_memory(const Program& program, std::span<const NodeId> roots) {
+  return std::ranges::any_of(language::reachable(program, roots),
+                             [&](NodeId id) { return program[id].op == Op::Load; });
+}
+
 bool loads_temporary(const Program& program, NodeId id) {
   return program[id].op == Op::Load && program.tensors[program[id].value].role == Role::Temporary;
 }
@@ -92,6 +97,22 @@ Store rewrite(Program& program, Store store, const Edit& edit) {
   store.condition = replaced.at(store.condition);
   store.value = replaced.at(store.value);
   return store;
+}
+
+NodeId rename(Program& program, NodeId root, std::span<const VarId> from,
+              std::span<const VarId> to) {
+  std::unordered_map<VarId, NodeId> values;
+  for (size_t i = 0; i < from.size(); ++i) {
+    if (from[i] != to[i]) values[from[i]] = program.variable(to[i]);
+  }
+  return substitute(program, root, values);
+}
+
+bool same_extents(const Program& program, std::span<const VarId> left,
+                  std::span<const VarId> right) {
+  return std::ranges::equal(left, right, [&](VarId a, VarId b) {
+    return program.variables[a].extent == program.variables[b].extent;
+  });
 }
 
 double volume(const Program& program, std::span<const VarId> variables) {

@@ -24,6 +24,8 @@ std::vector<NodeId> nodes_of(const Program& program, const Store& store);
 std::vector<NodeId> nodes_of(const Program& program, NodeId root);
 
 bool has_dot(const Program& program, const Store& store);
+// Whether any of these depends on loaded data.
+bool reads_memory(const Program& program, std::span<const NodeId> roots);
 bool loads_temporary(const Program& program, NodeId id);
 
 // The node `column / length`, if the value varies along the store's last variable only through it.
@@ -34,6 +36,12 @@ std::optional<NodeId> column_block(const Program& program, const Store& store, N
 // rebuilt copy, and returns the node to use in its place.
 using Edit = std::function<NodeId(NodeId old, NodeId rebuilt)>;
 [[nodiscard]] Store rewrite(Program& program, Store store, const Edit& edit);
+
+// `root` with each of the variables `from` replaced by its counterpart.
+NodeId rename(Program& program, NodeId root, std::span<const VarId> from,
+              std::span<const VarId> to);
+bool same_extents(const Program& program, std::span<const VarId> left,
+                  std::span<const VarId> right);
 
 // How many points the variables' extents span, with every dyn size taken as large.
 double volume(const Program& program, std::span<const VarId> variables);

@@ -97,6 +97,17 @@ std::optional<int64_t> coefficient_of(const Program& program, NodeId id, languag
   return step;
 }
 
+std::optional<Progression> as_progression(const Program& program, NodeId id,
+                                          language::VarId variable) {
+  const IndexForm form = form_of(program, id);
+  Progression progression{form.constant};
+  for (const auto& [atom, coefficient] : form.terms) {
+    if (!program.is_variable(atom, variable)) return std::nullopt;
+    progression.step = coefficient;
+  }
+  return progression;
+}
+
 std::optional<int64_t> difference(const Program& program, NodeId a, NodeId b) {
   const IndexForm left = form_of(program, a);
   const IndexForm right = form_of(program, b);

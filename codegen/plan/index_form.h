@@ -31,6 +31,15 @@ IndexForm form_of(const language::Program& program, language::NodeId id);
 std::optional<int64_t> coefficient_of(const language::Program& program, language::NodeId id,
                                       language::VarId variable);
 
+struct Progression {
+  int64_t start = 0;
+  int64_t step = 0;
+};
+
+// The Int as start + step * variable, if nothing else varies it.
+std::optional<Progression> as_progression(const language::Program& program, language::NodeId id,
+                                          language::VarId variable);
+
 // a - b, if that is a constant.
 std::optional<int64_t> difference(const language::Program& program, language::NodeId a,
                                   language::NodeId b);

@@ -3,11 +3,11 @@
 #include <set>
 #include <unordered_map>
 
+#include "codegen/plan/block_folds.h"
 #include "codegen/plan/extents.h"
 #include "codegen/plan/graph.h"
 #include "codegen/plan/index_form.h"
 #include "codegen/plan/passes.h"
-#include "codegen/plan/products.h"
 #include "support/error.h"
 
 namespace isobit::codegen::plan {

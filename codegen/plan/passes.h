@@ -3,6 +3,7 @@
 
 #include "codegen/notes.h"
 #include "language/ir.h"
+#include "support/target.h"
 
 namespace isobit::codegen::plan {
 
@@ -21,8 +22,11 @@ void resolve_lets(language::Program& program, Notes& notes);
 // and a Fold of no terms into zero.
 void unmask_block_dots(language::Program& program);
 
+// Says of each Fold of Dots that can't be one product why not.
+void note_unfused_folds(const language::Program& program, Notes& notes);
+
 // Moves unnamed values into temporaries, until each store fits a Stage and recomputes no reduction.
-void split_stores(language::Program& program);
+void split_stores(language::Program& program, MatrixUnit unit, Notes& notes);
 
 // Gives an inout's new values a temporary if they read any element of an inout but their own. Its
 // store then only copies them, and can wait until all that reads the old values has run.

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "codegen/toolchains/device_headers.h"
 #include "codegen/toolchains/hiprtc.h"
 #include "support/environment.h"
 #include "support/error.h"
@@ -135,7 +136,10 @@ std::string compile_hip(std::string_view source, const Target& target,
   for (const std::string& option : options) flags.push_back(option.c_str());
 
   void* program = nullptr;
-  int status = api.create(&program, std::string(source).c_str(), "kernel.hip", 0, nullptr, nullptr);
+  DeviceHeaders headers = device_headers();
+  int status = api.create(&program, std::string(source).c_str(), "kernel.hip",
+                          static_cast<int>(headers.names.size()), headers.texts.data(),
+                          headers.names.data());
   const std::unique_ptr<void*, int (*)(void**)> owner(program ? &program : nullptr, api.destroy);
   if (status == 0) status = api.compile(program, static_cast<int>(flags.size()), flags.data());
   if (status == 0) return fetch_result(program, api.code_size, api.code);

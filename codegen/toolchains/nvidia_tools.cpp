@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "codegen/toolchains/device_headers.h"
 #include "codegen/toolchains/nvidia_search.h"
 #include "support/environment.h"
 #include "support/error.h"
@@ -109,7 +110,10 @@ NvrtcOutput compile_cuda(std::string_view source, const Target& target,
   for (const std::string& option : options) flags.push_back(option.c_str());
 
   void* program = nullptr;
-  int status = api.create(&program, std::string(source).c_str(), "kernel.cu", 0, nullptr, nullptr);
+  const DeviceHeaders headers = device_headers();
+  int status = api.create(&program, std::string(source).c_str(), "kernel.cu",
+                          static_cast<int>(headers.names.size()), headers.texts.data(),
+                          headers.names.data());
   if (status != 0) fail_to_compile(status, target, "");
   const std::unique_ptr<void*, int (*)(void**)> owner(&program, api.destroy);
   status = api.compile(program, static_cast<int>(flags.size()), flags.data());

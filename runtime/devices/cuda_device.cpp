@@ -4,7 +4,7 @@
 #include <atomic>
 #include <bit>
 
-#include "codegen/emulation.h"
+#include "codegen/executable.h"
 #include "runtime/devices/backend.h"
 #include "runtime/devices/cuda_driver.h"
 #include "runtime/devices/gpu_device.h"
@@ -95,7 +95,7 @@ std::string link(const std::string& ptx) {
   return {static_cast<const char*>(cubin), bytes};
 }
 
-void encode(TensorMap& map, const codegen::EmulatedTensorMap& view) {
+void encode(TensorMap& map, const codegen::ResolvedTensorMap& view) {
   std::array<uint64_t, 5> extents{};
   std::array<uint64_t, 5> strides{};
   std::array<uint32_t, 5> box{};
@@ -181,7 +181,7 @@ class CudaDevice : public GpuDevice<Context> {
       parameters[i] = const_cast<uint64_t*>(&launch.arguments[i]);
       if (step.arguments[i].kind != codegen::Argument::TensorMap) continue;
       TensorMap& map = maps[step.arguments[i].index];
-      encode(map, *reinterpret_cast<const codegen::EmulatedTensorMap*>(launch.arguments[i]));
+      encode(map, *reinterpret_cast<const codegen::ResolvedTensorMap*>(launch.arguments[i]));
       parameters[i] = &map;
     }
     std::array<LaunchAttribute, 2> attributes;

@@ -49,7 +49,7 @@ struct Launch {
   const Function& function;
   const codegen::Step& step;
   int64_t blocks;  // At least 1.
-  // A word for each of step.arguments. A tensor map's is the address of an EmulatedTensorMap
+  // A word for each of step.arguments. A tensor map's is the address of a ResolvedTensorMap
   // (codegen/emulation.h), which lives until launch() returns.
   std::span<const uint64_t> arguments;
 };

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "codegen/emulation.h"
+#include "codegen/executable.h"
 #include "runtime/calls/specialization.h"
 #include "runtime/counters.h"
 #include "runtime/loading/code_store.h"
@@ -81,8 +81,8 @@ class Frame {
     return stride;
   }
 
-  codegen::EmulatedTensorMap resolve(const codegen::TensorMap& map) const {
-    codegen::EmulatedTensorMap view{reinterpret_cast<const char*>(address(map.tensor)),
+  codegen::ResolvedTensorMap resolve(const codegen::TensorMap& map) const {
+    codegen::ResolvedTensorMap view{reinterpret_cast<const char*>(address(map.tensor)),
                                     size_of(program_.tensors[map.tensor].dtype)};
     for (const codegen::TensorMap::Axis& axis : map.axes) {
       const int64_t stride_bytes = stride(map.tensor, axis.axis) * view.element_bytes;
@@ -99,7 +99,7 @@ class Frame {
   std::span<const int64_t> dyn_;
   // Left uninitialised: clearing them would cost more than the rest of a call.
   std::array<uint64_t, kMaxTemporaries> temporaries_;
-  std::array<codegen::EmulatedTensorMap, kMaxTensorMaps> maps_;
+  std::array<codegen::ResolvedTensorMap, kMaxTensorMaps> maps_;
 };
 
 }  // namespace

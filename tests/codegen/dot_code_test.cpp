@@ -17,6 +17,7 @@ using namespace ::testing;
 struct Call {
   const char* kernel;
   const char* bindings;
+  const char* schedule = "";  // By default, the default.
 };
 
 // Between them, their default schedules use the sort and each main loop, with one dot and with two.
@@ -26,8 +27,14 @@ constexpr Call kCalls[] = {{"moe", "T=1 E=128 S=8 H=2048 I=768 F=bf16"},
                            {"gemm_add", "M=1 N=1024 K=2048 F=bf16"},
                            {"swiglu_mlp", "T=1 H=1024 I=3072 F=f16"}};
 
-// With no schedule, under the default.
-codegen::Executable lower(const Call& call, const Target& target, std::string_view schedule = "") {
+// The parts of wgmma's loop that those leave out.
+constexpr Call kHopperCalls[] = {{"moe_fp8", "T=8 E=8 S=2 H=512 I=256 F=bf16",
+                                  "map | wgmma rows=16 depth=128 quantize=1 scan=1 | map | wgmma "
+                                  "rows=16 depth=128 spool=32 | map"},
+                                 {"gemm", "M=100 N=1001 K=1001 F=e4m3", "wgmma rows=16 depth=128"}};
+
+codegen::Executable lower(const Call& call, const Target& target) {
+  const std::string_view schedule = call.schedule;
   const language::Definition kernel = parse_kernel(call.kernel);
   const Bindings bindings = language::bind(kernel, {}, parse_bindings(call.bindings));
   const codegen::Problem problem = runtime::specialize(kernel, bindings, target).problem;
@@ -52,7 +59,9 @@ INSTANTIATE_TEST_SUITE_P(, DotCode, Values("sm_80", "sm_90a", "sm_100"),
 TEST_P(DotCode, AssemblesWithNoSpillsAndNoLostOverlap) {
   const Target target = find_target(GetParam());
   std::set<std::string> symbols;
-  for (const Call& call : kCalls) {
+  std::vector<Call> calls(std::begin(kCalls), std::end(kCalls));
+  if (target.unit == MatrixUnit::Hopper) std::ranges::copy(kHopperCalls, std::back_inserter(calls));
+  for (const Call& call : calls) {
     for (const codegen::Step& step : lower(call, target).steps) {
       const std::string source = step.unit.listing(codegen::Listing::Source);
       if (source.empty()) continue;
@@ -67,15 +76,15 @@ TEST_P(DotCode, AssemblesWithNoSpillsAndNoLostOverlap) {
   EXPECT_EQ(symbols.contains("isobit_wgmma"), target.unit == MatrixUnit::Hopper);
 }
 
-constexpr Call kFp8Layer{"moe_fp8", "T=64 E=8 S=2 H=4096 I=7168 F=bf16"};
+constexpr Call kFp8Layer{"moe_fp8", "T=64 E=8 S=2 H=4096 I=7168 F=bf16",
+                         "map | wgmma depth=128 | map | wgmma depth=128 | map"};
 
 bool starts_early(const codegen::Step& step) {
   return step.unit.listing(codegen::Listing::Source).find("kEarly = true") != std::string::npos;
 }
 
 TEST(DotOverlap, OnlyAMapBetweenProductsReleasesBeforeItWaits) {
-  const codegen::Executable executable = lower(
-      kFp8Layer, find_target("sm_90a"), "map | wgmma depth=128 | map | wgmma depth=128 | map");
+  const codegen::Executable executable = lower(kFp8Layer, find_target("sm_90a"));
   std::vector<int> releasing;
   for (const codegen::Step& step : executable.steps) {
     if (!step.unit.listing(codegen::Listing::Source).empty()) continue;

@@ -165,6 +165,11 @@ TEST(EmulatedDot, OfOneInputByTwoMatricesOfOneTensor) {
     y[m, n] = dot(k: a[m, k], square[n, k]) - dot(k: a[m, k], square[k, n]))");
 }
 
+TEST(EmulatedDot, OfTwoInputsByOneMatrix) {
+  check_form("sm_90a", "f32[M, N]", R"(
+    y[m, n] = dot(k: a[m, k], w[id[m, 0], k, n]) - dot(k: a[M - 1 - m, k], w[id[m, 0], k, n]))");
+}
+
 TEST(EmulatedDot, InBlocksOfTerms) {
   check_form("sm_90a", "f32[M, N]", R"(
     y[m, n] = fold(j < 3: b[n, j] * dot(k < 16: a[m, 16*j + k], b[n, 16*j + k])))");

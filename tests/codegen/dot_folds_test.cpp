@@ -1,4 +1,4 @@
-// Folds of dots and 8-bit floats, in the main loops that widen them: mma.cuh and mfma.cuh.
+// Folds of dots and 8-bit floats, in every main loop.
 #include <array>
 
 #include "codegen/dot/scaling.h"
@@ -68,6 +68,7 @@ TEST(EmulatedFolds, BlockScalesWithEdgeBlocks) {
 
 TEST(EmulatedFolds, OfSixteenBitOperands) {
   check_fold("sm_90a", gated(5, 3, 2, 200, 72, "bf16"), "mma rows=4 scan=1 depth=64 buffers=3");
+  check_fold("sm_90a", gated(25, 3, 2, 200, 72, "bf16"), "wgmma rows=32 consumers=1 depth=128");
   check_fold("gfx942", gated(5, 3, 2, 328, 24, "f16"), "mfma waves=1 depth=256 buffers=1");
 }
 
@@ -87,6 +88,7 @@ TEST(EmulatedFolds, AnyTerm) {
     const std::string text = scaled(term);
     const Call call = call_of(text, "M=13 N=40 K=400 B=256 Q=e4m3");
     check_fold("sm_80", call, "mma rows=8 slices=2 depth=128");
+    check_fold("sm_90a", call, "wgmma rows=16 consumers=1 depth=256");
     check_fold("gfx942", call, "mfma waves=1 slices=2");
   }
 }

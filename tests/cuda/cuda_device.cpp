@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "codegen/emulation.h"
+#include "codegen/executable.h"
 #include "codegen/toolchains/nvidia_tools.h"
 #include "isobit/bundle.h"
 #include "runtime/calls/specialization.h"
@@ -184,7 +184,7 @@ TEST_F(Cuda, DescribesTensorsOfBytesToTheCopyEngine) {
   runtime::Device& device = runtime::open_device(kHopper);
   const codegen::Step step{.unit = {"k"}, .arguments = {{codegen::Argument::TensorMap}}};
   const auto function = device.load(device.assemble({codegen::Code::Ptx, "text"}), step);
-  const codegen::EmulatedTensorMap view{
+  const codegen::ResolvedTensorMap view{
       reinterpret_cast<char*>(4096), 1, 3, {192, 30, 4}, {1, 192, 5760}, {128, 64, 1}};
   const std::array<uint64_t, 1> words{reinterpret_cast<uint64_t>(&view)};
   stand_in::TensorMap map{};
@@ -205,7 +205,7 @@ TEST_F(Cuda, PassesClustersOverlapSharedMemoryAndTensorMaps) {
                            .shared_bytes = 200 << 10,
                            .cluster = 2};
   const auto function = device.load(device.assemble({codegen::Code::Ptx, "text"}), step);
-  const codegen::EmulatedTensorMap view{
+  const codegen::ResolvedTensorMap view{
       reinterpret_cast<char*>(4096), 2, 3, {200, 30, 4}, {2, 400, 12'000}, {64, 128, 1}};
   const std::array<uint64_t, 2> words{77, reinterpret_cast<uint64_t>(&view)};
   std::vector<unsigned> overlaps;

@@ -49,7 +49,7 @@ void emulate_mfma(bool bf16, float* sums, const unsigned* a, const unsigned* b);
 // wgmma.cpp
 unsigned emulate_shared_address(const void* pointer);
 void emulate_begin_multiplies();
-// `format` is a Format of templates/dot/types.cuh.
+// `format` is a Format of templates/device/types.cuh.
 void emulate_multiply_async(int format, int width, float* sums, unsigned long long a,
                             unsigned long long b, bool accumulate);
 void emulate_commit_multiplies();

@@ -21,7 +21,7 @@ void land_copies(Thread& thread, size_t count) {
 }
 
 // The box at `corner`, innermost axis first, with zeros where it lies outside the tensor.
-std::vector<std::byte> read_box(const codegen::EmulatedTensorMap& map,
+std::vector<std::byte> read_box(const codegen::ResolvedTensorMap& map,
                                 const std::array<int64_t, 3>& corner) {
   std::vector<std::byte> box(map.box[2] * map.box[1] * kLineBytes);
   const int64_t first = std::max<int64_t>(corner[0], 0);
@@ -49,7 +49,7 @@ void start_box(Block& block, size_t offset, const std::vector<std::byte>& box, s
 
 }  // namespace
 
-void check_tensor_map(const codegen::EmulatedTensorMap& map) {
+void check_tensor_map(const codegen::ResolvedTensorMap& map) {
   const auto check = [](bool holds, std::string_view rule) {
     if (!holds) fail(ErrorKind::Environment, "a tensor map breaks the rule that {}", rule);
   };
@@ -98,7 +98,7 @@ void emulate_arrive_after_copies(void* barrier) {
 
 void emulate_copy_box(void* to, const void* map, int x, int y, int z, void* barrier, int blocks) {
   Cluster& cluster = Cluster::current();
-  const auto& tensor = *static_cast<const isobit::codegen::EmulatedTensorMap*>(map);
+  const auto& tensor = *static_cast<const isobit::codegen::ResolvedTensorMap*>(map);
   require(tensor.rank == 3, "a 3d copy gets a map of {} axes", tensor.rank);
   require(x * tensor.element_bytes % 16 == 0, "a box starts at a misaligned address");
   require(blocks <= std::ssize(cluster.blocks()), "the cluster has no {} blocks", blocks);

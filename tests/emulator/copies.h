@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "codegen/emulation.h"
+#include "codegen/executable.h"
 
 namespace isobit::emulator {
 
@@ -11,6 +11,6 @@ namespace isobit::emulator {
 constexpr size_t swizzle_128(size_t address) { return address ^ (address >> 7 & 7) << 4; }
 
 // Throws ErrorKind::Environment where cuTensorMapEncodeTiled would refuse.
-void check_tensor_map(const codegen::EmulatedTensorMap& map);
+void check_tensor_map(const codegen::ResolvedTensorMap& map);
 
 }  // namespace isobit::emulator

@@ -37,7 +37,7 @@ void check_launch(const runtime::Launch& launch, const Target& target) {
   }
   for (size_t i = 0; i < step.arguments.size(); ++i) {
     if (step.arguments[i].kind != codegen::Argument::TensorMap) continue;
-    check_tensor_map(*reinterpret_cast<const codegen::EmulatedTensorMap*>(launch.arguments[i]));
+    check_tensor_map(*reinterpret_cast<const codegen::ResolvedTensorMap*>(launch.arguments[i]));
   }
 }
 

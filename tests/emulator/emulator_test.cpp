@@ -21,6 +21,8 @@ constexpr int kRight = 7;
 
 // Each leaves kRight in out[thread], unless `wrong` is set.
 constexpr std::string_view kKernels = R"(
+#include "intrinsics/hopper.cuh"
+
 struct Shared {
   Piece pieces[1024];
   int values[128];

@@ -2,11 +2,11 @@
 
 #include <filesystem>
 
+#include "codegen/toolchains/device_headers.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/hash.h"
 #include "support/shared_library.h"
-#include "templates/templates.h"
 #include "tests/common/process.h"
 
 namespace isobit::emulator {
@@ -36,13 +36,15 @@ std::string emulator_file(std::string_view name) {
   return read_file(fmt::format("tests/emulator/{}", name), 1 << 20);
 }
 
-std::string intrinsics(const Target& target) {
-  std::string text = fmt::format("{}{}constexpr int kWave = {};\n{}", emulator_file("calls.h"),
-                                 templates::file("dot/types.cuh"), target.wave,
-                                 emulator_file("device/common.cuh"));
-  if (target.vendor == Vendor::Amd) return text + emulator_file("device/hip.cuh");
-  text += emulator_file("device/cuda.cuh");
-  return target.version == 90 ? text + emulator_file("device/hopper.cuh") : text;
+// The real headers, but for the intrinsics.
+std::string whole_source(std::string_view source, const Target& target) {
+  const std::string common =
+      fmt::format("#include \"types.cuh\"\n{}constexpr int kWave = {};\n{}",
+                  emulator_file("calls.h"), target.wave, emulator_file("intrinsics/common.cuh"));
+  return codegen::with_headers(common + std::string(source), [](std::string_view name) {
+    if (name == "intrinsics.cuh") return std::string();
+    return name.starts_with("intrinsics/") ? emulator_file(name) : codegen::device_header(name);
+  });
 }
 
 void build_library(const std::string& source, const std::string& stem) {
@@ -63,7 +65,7 @@ codegen::EmulatedFunction compile_template(std::string_view source, std::string_
                                            const Target& target) {
   std::string text = "//";
   for (const std::string& word : kCommand) text += " " + word;
-  text += fmt::format("\n{}{}", intrinsics(target), source);
+  text += "\n" + whole_source(source, target);
 
   const std::filesystem::path folder =
       std::filesystem::read_symlink("/proc/self/exe").parent_path() / "emulated";

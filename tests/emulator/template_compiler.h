@@ -1,4 +1,4 @@
-// Compiles the template route's source for the host, against the emulated intrinsics in device/.
+// Compiles the template route's source for the host, against the emulated intrinsics/.
 #pragma once
 
 #include <string_view>
