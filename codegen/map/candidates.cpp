@@ -55,7 +55,7 @@ std::vector<Knobs> fused_knobs_to_try(const Problem& problem) {
   return all;
 }
 
-// The stage's launches under one choice of `claim`, `fuse` and `spread`.
+// The stage's launches under one choice of `winner_table`, `fuse` and `spread`.
 class Search {
  public:
   Search(const Problem& problem, int stage, const Knobs& choice)
@@ -87,7 +87,7 @@ class Search {
     std::set<std::vector<int>> seen;
     for (Knobs knobs :
          fusion ? fused_knobs_to_try(problem_) : knobs_to_try(problem_, shares_rows)) {
-      knobs.claim = choice_.claim;
+      knobs.winner_table = choice_.winner_table;
       knobs.fuse = choice_.fuse;
       knobs.spread = choice_.spread;
       if (fusion && !fits_in_block(*fusion, problem_.target, knobs)) continue;
@@ -146,7 +146,7 @@ std::vector<Candidate> separate_candidates(const Problem& problem, int stage,
     return rival_variables(problem.plan.program, store).size() == 1;
   };
   if (std::ranges::any_of(problem.plan.stages[stage].stores, can_scan)) {
-    Search(problem, stage, {.claim = 1}).add_candidates(dyn, candidates);
+    Search(problem, stage, {.winner_table = 1}).add_candidates(dyn, candidates);
   }
   keep_best(candidates, kMostCandidates * breadth);
   return candidates;

@@ -24,7 +24,7 @@ KnobTable<Knobs> make_table(bool is_gpu) {
   std::vector<KnobTable<Knobs>::Knob> knobs{
       {"vector", &Knobs::vector, powers_of_two(is_gpu ? 32 : 64)},
       {"unroll", &Knobs::unroll, from_to(1, is_gpu ? 16 : 4)},
-      {"claim", &Knobs::claim, {0, 1}, true},
+      {"claim", &Knobs::winner_table, {0, 1}, true},
       {"fuse", &Knobs::fuse, from_to(0, kMostFused), true},
       {"realign", &Knobs::realign, on_a_gpu, true},
       {"stream", &Knobs::stream, on_a_gpu, true},

@@ -16,7 +16,8 @@ struct Knobs {
   int vector = 16;  // Bytes that a thread stores at once.
   int unroll = 1;   // Vectors that a thread has in flight.
   // Scatters find their winners with a table and two more launches, not by scanning the indices.
-  int claim = 0;
+  // Schedules call it `claim`.
+  int winner_table = 0;
   // The launch does this many of the following stages too. Then `group` threads share a slice, and
   // a store with reductions may spread a slice's rows over `unroll` turns. See fusion.h.
   int fuse = 0;

@@ -14,7 +14,8 @@ Nest Pass::nest_of(const language::Program& program, const language::Store& stor
 
 std::vector<Pass> passes_of(language::Program& program, const Plan& plan, int stage,
                             const Knobs& knobs) {
-  if (knobs.fuse == 0) return settle_scatters(program, plan.stages[stage].stores, knobs.claim != 0);
+  if (knobs.fuse == 0)
+    return settle_scatters(program, plan.stages[stage].stores, knobs.winner_table != 0);
   const Fusion fusion = find_fusion(plan, stage, knobs.fuse).value();
   return {{.stores = fusion.stores, .fusion = fusion}};
 }

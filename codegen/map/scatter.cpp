@@ -47,7 +47,7 @@ NodeId wins_by_scan(Program& program, const Store& store, VarId own) {
 
 // Only the places that are written get cleared, so the time doesn't grow with the table.
 NodeId wins_by_claim(Program& program, const Store& store, const std::vector<VarId>& rivals,
-                     Pass& clear, Pass& claim) {
+                     Pass& clear, Pass& enter) {
   std::vector<NodeId> shape = program.tensors[store.tensor].shape;
   Store entry = without_bystanders(program, store, shape);
   entry.tensor = static_cast<language::TensorId>(program.tensors.size());
@@ -63,7 +63,7 @@ NodeId wins_by_claim(Program& program, const Store& store, const std::vector<Var
     rank = program.apply(Op::Add, {scaled, program.variable(variable)});
   }
   entry.value = program.add({Op::Narrow, kTicket, 0, {rank}});
-  claim.stores.push_back(entry);
+  enter.stores.push_back(entry);
 
   const NodeId winner =
       program.add({Op::Load, kTicket, entry.tensor, entry.indices, entry.checked});
@@ -81,12 +81,12 @@ std::vector<VarId> rival_variables(const Program& program, const Store& store) {
   return rivals;
 }
 
-std::vector<Pass> settle_scatters(Program& program, std::span<const Store> stores, bool claim) {
+std::vector<Pass> settle_scatters(Program& program, std::span<const Store> stores, bool by_table) {
   std::vector<Pass> passes{{}, {.keeps_max = true}, {{stores.begin(), stores.end()}}};
   for (Store& store : passes[2].stores) {
     const std::vector<VarId> rivals = rival_variables(program, store);
     if (rivals.empty()) continue;
-    const NodeId wins = claim || rivals.size() > 1
+    const NodeId wins = by_table || rivals.size() > 1
                             ? wins_by_claim(program, store, rivals, passes[0], passes[1])
                             : wins_by_scan(program, store, rivals.front());
     store.condition = program.apply(Op::Select, {store.condition, wins, program.boolean(false)});

@@ -16,9 +16,9 @@ std::vector<language::VarId> rival_variables(const language::Program& program,
 // split into blocks where blocks.h says so.
 //
 // A writer learns whether it wins by scanning its rivals, which is quadratic but needs no launch of
-// its own. With `claim`, or where rivals differ in several variables, two passes fill a temporary
-// table with the winner of each place instead.
+// its own. With `by_table`, or where rivals differ in several variables, two passes fill a
+// temporary table with the winner of each place instead.
 std::vector<Pass> settle_scatters(language::Program& program,
-                                  std::span<const language::Store> stores, bool claim);
+                                  std::span<const language::Store> stores, bool by_table);
 
 }  // namespace isobit::codegen::map

@@ -5,9 +5,12 @@
 #include <set>
 
 #include "codegen/toolchains/nvidia_tools.h"
+#include "isobit/tuning.h"
+#include "runtime/calls/schedule_choice.h"
 #include "runtime/loading/pipeline.h"
 #include "support/error.h"
 #include "tests/common/trial.h"
+#include "tuner/cases/subject.h"
 
 namespace isobit::testing {
 namespace {
@@ -43,7 +46,7 @@ codegen::Executable lower(const Call& call, const Target& target) {
                                                   : codegen::parse_schedule(schedule));
 }
 
-class DotCode : public TestWithParam<const char*> {
+class NeedsNvrtc : public Test {
   void SetUp() override {
     try {
       codegen::nvrtc_version();
@@ -52,6 +55,8 @@ class DotCode : public TestWithParam<const char*> {
     }
   }
 };
+
+class DotCode : public NeedsNvrtc, public WithParamInterface<const char*> {};
 
 INSTANTIATE_TEST_SUITE_P(, DotCode, Values("sm_80", "sm_90a", "sm_100"),
                          [](const auto& info) { return std::string(info.param); });
@@ -74,6 +79,40 @@ TEST_P(DotCode, AssemblesWithNoSpillsAndNoLostOverlap) {
   }
   EXPECT_THAT(symbols, IsSupersetOf({"isobit_sort", "isobit_mma"}));
   EXPECT_EQ(symbols.contains("isobit_wgmma"), target.unit == MatrixUnit::Hopper);
+}
+
+using ShippedTable = NeedsNvrtc;
+
+TEST_F(ShippedTable, EntriesOfTheLayerWithOptionsCompile) {
+  for (const auto& [model, tokens] : {std::pair{"gpt_oss", "T=64"}, {"llama4_scout", "T=1"}}) {
+    const Case item = plan_model(fmt::format("tests/tuner/models/{}.json", model), {8, 1, {tokens}})
+                          .workload.at(0);
+    ASSERT_EQ(item.kernel.signature().name, "fused_experts");
+    const tuner::Subject subject = tuner::subject_of(item, find_target("sm_90a"));
+    const auto choice = runtime::choose_schedule(subject.specialization, subject.dyn);
+    ASSERT_EQ(choice.origin, "shipped");
+    for (const auto& step : codegen::lower(subject.specialization.problem, choice.schedule).steps) {
+      EXPECT_THAT(step.unit.compile().bytes, HasSubstr(step.unit.symbol));
+    }
+  }
+}
+
+TEST(DotNotes, SayWhyAProductWasCut) {
+  for (const auto& [body, reason] :
+       {std::pair{"dot(k: x[t, k], bf16(w[n, k] * 2.0))", "stored first, as it is computed"},
+        {"dot(k: x[t, k], w[n, k]) * dot(k: x[t, k], v[n, k])", "only if they share their rows"},
+        {"fold(b < 4: dot(k < 64: x[t, 64*b + k], w[n, 64*b + k]))", "a multiple of 128"},
+        {"fold(b < 2: dot(k < 128: x[t, 128*b + k], w[n, k + b]))", "B*b + k"},
+        {"max(m < 64: dot(k: x[t, k], w[m, k])) + x[t, n]", "neither adds up runs"}}) {
+    const language::Definition kernel = parse_kernel(fmt::format(
+        "kernel k(x: bf16[8, 256], w: bf16[64, 256], v: bf16[64, 256]) -> (y: f32[8, 64]) {{\n"
+        "  y[t, n] = {}\n}}",
+        body));
+    const codegen::Problem problem = runtime::specialize(kernel, {}, find_target("sm_90a")).problem;
+    EXPECT_THAT(codegen::explain(problem, codegen::default_schedule(problem, {})),
+                Contains(Field(&codegen::Note::reason, HasSubstr(reason))))
+        << body;
+  }
 }
 
 constexpr Call kFp8Layer{"moe_fp8", "T=64 E=8 S=2 H=4096 I=7168 F=bf16",

@@ -293,7 +293,7 @@ TEST_F(Files, AConfigReadsAlikeHoweverItIsSavedAndFromItsFolder) {
   }
 }
 
-// Variants are printed from the shipped kernels, so a change to the printing can strand them.
+// Variants are expanded from one kernel, so a change to that kernel can strand their entries.
 TEST_F(Files, TheShippedTableServesModelsLayersAndRouters) {
   for (const char* model : {"gpt_oss", "llama4_scout", "deepseek_v3", "kimi_k2", "glm5"}) {
     const Workload workload = plan_for_one_token(config_of(model), 8).workload;
