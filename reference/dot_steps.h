@@ -160,9 +160,8 @@ struct Cdna3Step {
     for (int row = 0; row < kDotWidth; ++row) {
       const int exponent = std::max(largest[row], std::max(split_float(sums[row]).exponent, -126));
       const double products = quanta[row] * power_of_two(largest[row] - 24);
-      const double sum = round_down(products, exponent - 32) + round_down(sums[row], exponent - 24);
-      const auto rounded =
-          static_cast<float>(round_down(sum, std::max(exponent_of(sum), -126) - 31));
+      const auto rounded = static_cast<float>(round_down(products, exponent - 31) +
+                                              round_down(sums[row], exponent - 24));
       // From here up a product may overflow on its own.
       sums[row] = exponent < 127 ? rounded : NAN;
     }

@@ -95,8 +95,7 @@ float cdna3_block(std::span<Term> products, float c) {
   const int product_exponent = largest_exponent(products, kBelowAllExponents);
   const double product_sum = truncated_sum(products, product_exponent - 24);
   const int exponent = std::max(product_exponent, term_of(c, kLeastF32Exponent).exponent);
-  const double sum = round_down(product_sum, exponent - 32) + round_down(c, exponent - 24);
-  return static_cast<float>(round_down(sum, term_of(sum, kLeastF32Exponent).exponent - 31));
+  return static_cast<float>(round_down(product_sum, exponent - 31) + round_down(c, exponent - 24));
 }
 
 float add_block(MatrixUnit unit, DType dtype, std::span<Term> products, float c) {

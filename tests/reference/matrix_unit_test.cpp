@@ -92,6 +92,9 @@ TEST(MatrixUnit, Cdna3RoundsTheAccumulatorDownAndTheResultToNearest) {
   EXPECT_EQ(add(kUnit, 0, {1, -0x1p-40F}), 1);
   EXPECT_EQ(add(kUnit, 1, {0x1p-24F, 0x1p-31F}), 1 + 0x1p-23F);
   EXPECT_EQ(add(kUnit, 1, {0x1p-24F, 0x1p-32F}), 1);
+  // The products' total keeps 31 bits, so the first is a tie. A carry then costs it none of them.
+  EXPECT_EQ(add(kUnit, 1, {-0x3p-25F, 0x1p-32F}), 0x1.fffffcp-1F);
+  EXPECT_EQ(add(kUnit, 2 - 0x1p-23F, {0x1p-22F, 0x1p-31F}), 2 + 0x1p-22F);
   EXPECT_EQ(add(kUnit, 0, {0x1p-130F}, 0.5), 0x1p-131F);
   EXPECT_TRUE(std::isnan(add(kUnit, 0, {0x1p64F, -0x1p64F}, 0x1p64F)));
   EXPECT_EQ(add(MatrixUnit::Hopper, 0, {0x1p64F, -0x1p64F}, 0x1p64F), 0);
