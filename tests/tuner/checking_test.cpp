@@ -354,6 +354,14 @@ TEST_F(Inputs, TheFloorCountsOnlyTheExpertsThatAreTouched) {
   EXPECT_DOUBLE_EQ(tuner::floor_microseconds({3e6, 989e6 * 2}, gpu->target(), 3e6), 2);
 }
 
+TEST(Floor, RatesTheMatrixUnitsOfEachSkuOrNotAtAll) {
+  const auto floor_on = [](const char* sku) {
+    return tuner::floor_microseconds({3e6, 148e7}, runtime::parse_sku(sku), 3e6);
+  };
+  EXPECT_DOUBLE_EQ(floor_on("sm_90a-78"), 10) << "an H20";
+  EXPECT_DOUBLE_EQ(floor_on("sm_90a-60"), 1) << "only the bytes count";
+}
+
 TEST_F(Inputs, AnExpertMapKeepsOnlyTheLocalShareOfTheSlots) {
   const Sampled sampled(device_, make_case(Kernel::from_source(moe_source({.expert_map = true})),
                                            {"F=bf16", "T=64", "G=8", "E=2", "S=2", "H=8", "I=8"}));

@@ -27,6 +27,26 @@ Coverage coverage_of(const HostTensor& indices, int64_t extent) {
           static_cast<double>(named.size()) / indices.view().elements()};
 }
 
+struct Rating {
+  std::string_view target;
+  int processors;
+  double teraflops;
+};
+
+// Dense bf16 peaks beside those of the targets' typical SKUs: an H20's and an H100 PCIe's.
+constexpr Rating kRatings[] = {{"sm_90a", 78, 148}, {"sm_90a", 114, 756}};
+
+// A rating can't be scaled by the processor count: an H20's each have a quarter of an H100's rate.
+double rated_teraflops(const Target& target) {
+  for (const Rating& rating : kRatings) {
+    if (rating.target == target.name && rating.processors == target.processors) {
+      return rating.teraflops;
+    }
+  }
+  const bool is_typical = target.processors == find_target(target.name).processors;
+  return is_typical ? target.matrix_teraflops * target.processors : 0;
+}
+
 }  // namespace
 
 Demand demand_of(const Fixture& fixture, std::span<const HostTensor* const> values) {
@@ -52,7 +72,7 @@ Demand demand_of(const Fixture& fixture, std::span<const HostTensor* const> valu
 }
 
 double floor_microseconds(Demand demand, const Target& target, double bytes_per_microsecond) {
-  const double peak = target.matrix_teraflops * target.processors * 1e6;
+  const double peak = rated_teraflops(target) * 1e6;
   return std::max(demand.bytes / bytes_per_microsecond, peak > 0 ? demand.matrix_flops / peak : 0);
 }
 
