@@ -65,8 +65,8 @@ DeviceInfo describe(int index, int device) {
   check(driver().device_name(name.data(), name.size() - 1, device), "name a GPU");
   size_t memory = 0;
   check(driver().device_memory(&memory, device), "describe a GPU");
-  Target target = target_for(
-      10 * attribute(device, kMajorVersion) + attribute(device, kMinorVersion), name.data());
+  const int capability = 10 * attribute(device, kMajorVersion) + attribute(device, kMinorVersion);
+  Target target = target_for(capability, name.data());
   target.processors = attribute(device, kProcessorCount);
   target.shared_bytes = attribute(device, kSharedBytesOptIn);
   return {.id = {DeviceKind::Cuda, index},
@@ -75,7 +75,8 @@ DeviceInfo describe(int index, int device) {
           .driver = driver_version(),
           .memory_bytes = static_cast<int64_t>(memory),
           .l2_bytes = attribute(device, kL2Bytes),
-          .bytes_per_microsecond = rated_bytes_per_microsecond(device)};
+          .bytes_per_microsecond = rated_bytes_per_microsecond(device),
+          .compute_capability = capability};
 }
 
 std::string link(const std::string& ptx) {

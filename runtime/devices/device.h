@@ -27,6 +27,8 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;
   int64_t l2_bytes = 0;              // The last-level cache.
   double bytes_per_microsecond = 0;  // What its memory is rated at, or 0 if the driver can't say.
+  // An NVIDIA GPU's own, such as 103, where its target may be an earlier one. Otherwise 0.
+  int compute_capability = 0;
 };
 
 // "sm_90a-132": the architecture and the processor count, which unlike a name survive

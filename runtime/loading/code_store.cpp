@@ -41,7 +41,14 @@ codegen::Code counted(const codegen::Unit& unit, FunctionRef<codegen::Code()> co
   return code;
 }
 
-const cache::Binary* find_in_bundle(const codegen::Unit& unit) {
+// A bundle's cubin is for the target, and loads on the GPUs of that generation only.
+bool can_load(const Device& device, const cache::Binary& bundled) {
+  const int capability = device.info().compute_capability;
+  return bundled.format != kFormatNames[codegen::Code::Cubin] || capability == 0 ||
+         capability / 10 == device.target().version / 10;
+}
+
+const cache::Binary* find_in_bundle(const Device& device, const codegen::Unit& unit) {
   const cache::Bundle* bundle = cache::active_bundle();
   if (!bundle) return nullptr;
   if (bundle->build != build_id()) {
@@ -53,7 +60,8 @@ const cache::Binary* find_in_bundle(const codegen::Unit& unit) {
     return nullptr;
   }
   const auto found = bundle->binaries.find(bundle_key(unit));
-  return found == bundle->binaries.end() ? nullptr : &found->second;
+  const bool is_usable = found != bundle->binaries.end() && can_load(device, found->second);
+  return is_usable ? &found->second : nullptr;
 }
 
 [[noreturn]] void refuse_to_compile(const codegen::Unit& unit, const Target& target) {
@@ -63,11 +71,12 @@ const cache::Binary* find_in_bundle(const codegen::Unit& unit) {
        unit.symbol, target.name);
 }
 
-// The driver is in the key because it assembles PTX.
+// The driver assembles PTX, and does so for the GPU's own compute capability, not the target's.
 std::string disk_key(const Device& device, const codegen::Unit& unit) {
   try {
-    return hash_bytes(fmt::format("{}\n{}\n{}\n{}\n{}", build_id(), device.target().name,
-                                  device.info().driver, unit.compiler_version(), unit.identity));
+    return hash_bytes(fmt::format("{}\n{}\n{}\n{}\n{}\n{}", build_id(), device.target().name,
+                                  device.info().compute_capability, device.info().driver,
+                                  unit.compiler_version(), unit.identity));
   } catch (const Error&) {
     if (is_compiling_forbidden()) refuse_to_compile(unit, device.target());
     throw;
@@ -75,7 +84,7 @@ std::string disk_key(const Device& device, const codegen::Unit& unit) {
 }
 
 codegen::Code obtain(Device& device, const codegen::Unit& unit) {
-  if (const cache::Binary* bundled = find_in_bundle(unit)) {
+  if (const cache::Binary* bundled = find_in_bundle(device, unit)) {
     count(Count::BundleHits);
     return to_code(*bundled);
   }

@@ -54,6 +54,9 @@ static_assert(std::to_array(cuda::kTensorMapTypes) ==
 
 constexpr DeviceId kHopper{DeviceKind::Cuda, 0};
 constexpr DeviceId kOrin{DeviceKind::Cuda, 1};
+constexpr DeviceId kFuture{DeviceKind::Cuda, 2};
+constexpr DeviceId kB200{DeviceKind::Cuda, 4};
+constexpr DeviceId kB300{DeviceKind::Cuda, 5};
 
 // It asks a child, so as not to load NVRTC here.
 bool has_nvrtc() {
@@ -130,11 +133,11 @@ TEST_F(Cuda, GpusGetTheTargetOfTheirGeneration) {
     if (device.id.kind == DeviceKind::Cuda) found.push_back(device.sku + " " + device.matrix_unit);
   }
   EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("Future (sm_130) is unknown"));
-  EXPECT_THAT(found, ElementsAre("sm_90a-114 hopper", "sm_86-114 ampere", "sm_80-114 portable"));
+  EXPECT_THAT(found, ElementsAre("sm_90a-114 hopper", "sm_86-114 ampere", "sm_80-114 portable", "sm_100-114 blackwell", "sm_100-114 blackwell"));
   EXPECT_EQ(runtime::open_device(kHopper).info().driver, "CUDA 12.4");
   EXPECT_EQ(runtime::open_device(kHopper).info().l2_bytes, 50 << 20);
   EXPECT_EQ(runtime::open_device(kHopper).info().bytes_per_microsecond, 3'352'320);
-  for (const auto& [index, words] : {std::pair{3, "needs sm_80"}, {4, "shows 4 devices"}}) {
+  for (const auto& [index, words] : {std::pair{3, "needs sm_80"}, {6, "shows 6 devices"}}) {
     const DeviceId id{DeviceKind::Cuda, index};
     EXPECT_THAT([&] { runtime::open_device(id); }, fails_with(ErrorKind::Environment, words));
   }
@@ -158,6 +161,26 @@ TEST_F(Cuda, LaunchesOnTheTensorsDeviceWhicheverIsCurrent) {
   EXPECT_EQ(current, orin);
   EXPECT_THAT(ran_on, ElementsAre("Orin", "Hopper", "Orin"));
   EXPECT_EQ(counter("compiles"), compiles + 2) << "another target is a miss";
+}
+
+TEST_F(Cuda, GpusOfOneTargetDontShareTheDriversCubins) {
+  launch(activation(88), kB300);
+  EXPECT_NO_THROW(launch(activation(88), kB200));
+}
+
+TEST_F(Cuda, ABundlesCubinServesItsOwnGenerationOnly) {
+  try {
+    codegen::ptx_assembler();
+  } catch (const Error& error) {
+    GTEST_SKIP() << error.what();
+  }
+  write_bundle(path("bundle"), {activation(96)}, std::array<std::string, 2>{"sm_80", "sm_100"});
+  const ScopedVariable bundle("ISOBIT_BUNDLE", path("bundle"));
+  const int64_t hits = counter("bundle_hits");
+  launch(activation(96), kB300);
+  EXPECT_EQ(counter("bundle_hits"), hits + 1);
+  launch(activation(96), kFuture);
+  EXPECT_EQ(counter("bundle_hits"), hits + 1) << "it has sm_80's target, but can't load its cubins";
 }
 
 TEST_F(Cuda, AShapeFirstSeenInAGlobalCaptureLeavesItValid) {

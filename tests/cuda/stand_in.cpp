@@ -33,7 +33,9 @@ struct CUgraphExec_st {};
 
 namespace {
 
-CUctx_st gpus[] = {{"Hopper", 9, 0}, {"Orin", 8, 7}, {"Future", 13, 0}, {"Turing", 7, 5}};
+CUctx_st gpus[] = {{"Hopper", 9, 0}, {"Orin", 8, 7}, {"Future", 13, 0}, {"Turing", 7, 5}, {"B200", 10, 0}, {"B300", 10, 3}};
+// The driver assembles for the very GPU, and its cubin starts with that one's name.
+const std::string kAssembledFor = "\177ELF for ";
 constexpr int kSharedBytes = 227 << 10;
 constexpr size_t kMemoryBytes = size_t{1} << 30;
 
@@ -221,7 +223,7 @@ CUresult cuLinkCreate(unsigned count, CUjit_option* options, void**, CUlinkState
 }
 CUresult cuLinkAddData(CUlinkState link, CUjitInputType type, void* data, size_t bytes, const char*,
                        unsigned, CUjit_option*, void**) {
-  link->cubin = std::string("\177ELF").append(static_cast<char*>(data), bytes);
+  link->cubin = (kAssembledFor + contexts.back()->name + "\n").append(static_cast<char*>(data), bytes);
   return valid_if(type == CU_JIT_INPUT_PTX && link->cubin.ends_with('\0'));
 }
 CUresult cuLinkComplete(CUlinkState link, void** cubin, size_t* bytes) {
@@ -237,6 +239,10 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return outside_capture([&] {
     *module = &modules.emplace_back(CUmod_st{contexts.back(), static_cast<const char*>(image)});
     const std::string& text = (*module)->image;
+    if (text.starts_with(kAssembledFor) &&
+        !text.starts_with(kAssembledFor + contexts.back()->name + "\n")) {
+      return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    }
     const bool is_code = text.starts_with("\177ELF") || text.find(".target") != std::string::npos;
     return is_code ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
   });

@@ -1,4 +1,4 @@
-// A libcuda.so.1 with four GPUs that run nothing. It enforces the documented rules on contexts,
+// A libcuda.so.1 with six GPUs that run nothing. It enforces the documented rules on contexts,
 // launches, tensor maps, graph capture and forks, and shows each launch to the test.
 #pragma once
 
