@@ -12,6 +12,7 @@
 namespace isobit::codegen {
 namespace {
 
+constexpr int kOldestCuda = 12;
 constexpr const char* kUsualToolkit = "/usr/local/cuda";
 
 void append(std::vector<std::string>& list, const std::vector<std::string>& more) {
@@ -47,15 +48,18 @@ std::vector<std::string> python_package_folders() {
   return folders;
 }
 
-}  // namespace
+std::vector<std::string> loaded_copies(std::string_view name) {
+  std::vector<std::string> paths = loaded_libraries();
+  const std::string file = fmt::format("/lib{}.so", name);
+  std::erase_if(paths, [&](const std::string& path) { return path.find(file) == path.npos; });
+  return paths;
+}
 
-std::vector<std::string> library_candidates(std::string_view name, std::string_view wheel) {
+// What to give dlopen.
+std::vector<std::string> installed_copies(std::string_view name, std::string_view wheel) {
   const std::string stem = fmt::format("lib{}.so", name);
   const std::string file = stem + ".1[2-9]";
   std::vector<std::string> candidates;
-  for (const std::string& library : loaded_libraries()) {
-    if (library.find("/" + stem) != std::string::npos) candidates.push_back(library);
-  }
   for (const std::string& folder : python_package_folders()) {
     append(candidates, matching_files(folder, "nvidia/cu1[3-9]/lib/" + file));
     append(candidates, matching_files(folder, fmt::format("nvidia/{}/lib/{}", wheel, file)));
@@ -66,6 +70,51 @@ std::vector<std::string> library_candidates(std::string_view name, std::string_v
   append(candidates, {stem + ".13", stem + ".12"});
   append(candidates, matching_files(kUsualToolkit, "lib*/" + file));
   return candidates;
+}
+
+struct Copy {
+  SharedLibrary library;
+  CudaVersion version;
+};
+
+std::optional<Copy> open_copy(const std::string& path, std::string_view name) {
+  const auto library = SharedLibrary::open({path});
+  int (*get_version)(int* major, int* minor) = nullptr;
+  if (library) library->find(get_version, fmt::format("{}Version", name).c_str());
+  CudaVersion version;
+  if (get_version) get_version(&version.major, &version.minor);
+  if (version.major < kOldestCuda) return std::nullopt;
+  return Copy{*library, version};
+}
+
+}  // namespace
+
+std::optional<CudaVersion> installed_driver_version() {
+  const auto driver = SharedLibrary::open({"libcuda.so.1"});
+  int (*get_version)(int* version) = nullptr;
+  if (driver) driver->find(get_version, "cuDriverGetVersion");
+  int version = 0;
+  if (!get_version || get_version(&version) != 0 || version == 0) return std::nullopt;
+  return CudaVersion{version / 1000, version % 1000 / 10};
+}
+
+std::optional<SharedLibrary> find_cuda_library(std::string_view name, std::string_view wheel) {
+  const std::optional<CudaVersion> driver = installed_driver_version();
+  std::vector<std::string> paths = loaded_copies(name);
+  const size_t loaded = paths.size();
+  append(paths, installed_copies(name, wheel));
+  std::optional<SharedLibrary> first;
+  std::optional<Copy> newest;
+  for (size_t i = 0; i < paths.size(); ++i) {
+    const std::optional<Copy> copy = open_copy(paths[i], name);
+    if (!copy) continue;
+    if (!driver) return copy->library;
+    if (!first) first = copy->library;
+    if (!runs_code_of(*driver, copy->version)) continue;
+    if (i < loaded) return copy->library;
+    if (!newest || copy->version > newest->version) newest = copy;
+  }
+  return newest ? newest->library : first;
 }
 
 std::vector<std::string> program_candidates(std::string_view name) {

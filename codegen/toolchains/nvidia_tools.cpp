@@ -21,9 +21,7 @@ SharedLibrary find_nvrtc() {
     if (auto library = SharedLibrary::open({*path})) return *library;
     fail(ErrorKind::Environment, "ISOBIT_NVRTC is {}, which can't be loaded", *path);
   }
-  if (auto library = SharedLibrary::open(library_candidates("nvrtc", "cuda_nvrtc"))) {
-    return *library;
-  }
+  if (auto library = find_cuda_library("nvrtc", "cuda_nvrtc")) return *library;
   fail(ErrorKind::Environment,
        "`dot` on an NVIDIA GPU needs NVRTC 12 or later, and there is no libnvrtc in this process, "
        "in Python's nvidia packages, under CUDA_HOME, on the library path or in /usr/local/cuda; "
@@ -50,9 +48,10 @@ struct Nvrtc {
   int (*destroy)(void** program);
   const char* (*describe)(int status);
   Result log, ptx, cubin;
-  std::pair<int, int> version;
+  std::string path;
+  CudaVersion version;
 
-  explicit Nvrtc(const SharedLibrary& library) {
+  explicit Nvrtc(const SharedLibrary& library) : path(library.name()) {
     int (*get_version)(int* major, int* minor) = nullptr;
     library.require(get_version, "nvrtcVersion");
     library.require(create, "nvrtcCreateProgram");
@@ -65,16 +64,16 @@ struct Nvrtc {
     library.require(ptx.bytes, "nvrtcGetPTX");
     library.require(cubin.size, "nvrtcGetCUBINSize");
     library.require(cubin.bytes, "nvrtcGetCUBIN");
-    get_version(&version.first, &version.second);
-    if (version.first < 12) {
+    get_version(&version.major, &version.minor);
+    if (version.major < 12) {
       fail(ErrorKind::Environment, "{} is NVRTC {}.{}; set ISOBIT_NVRTC to version 12 or later",
-           library.name(), version.first, version.second);
+           library.name(), version.major, version.minor);
     }
     // NVRTC opens this by name alone, which fails where its folder isn't on the library path.
     if (const size_t slash = library.name().rfind('/'); slash != std::string::npos) {
       SharedLibrary::open(
           matching_files(library.name().substr(0, slash),
-                         fmt::format("libnvrtc-builtins.so.{}.{}", version.first, version.second)));
+                         fmt::format("libnvrtc-builtins.so.{}.{}", version.major, version.minor)));
     }
   }
 };
@@ -97,7 +96,17 @@ const Nvrtc& nvrtc() {
 }  // namespace
 
 std::string nvrtc_version() {
-  return fmt::format("{}.{}", nvrtc().version.first, nvrtc().version.second);
+  return fmt::format("{}.{}", nvrtc().version.major, nvrtc().version.minor);
+}
+
+std::string usable_nvrtc_version() {
+  const std::optional<CudaVersion> driver = installed_driver_version();
+  if (!driver || runs_code_of(*driver, nvrtc().version)) return nvrtc_version();
+  fail(ErrorKind::Environment,
+       "{0} is NVRTC {1}, whose code the driver, for CUDA {2}.{3}, can't load; install NVRTC {2} "
+       "(`pip install nvidia-cuda-nvrtc{4}`) or a newer driver",
+       nvrtc().path, nvrtc_version(), driver->major, driver->minor,
+       driver->major == 12 ? "-cu12" : fmt::format("=={}.*", driver->major));
 }
 
 NvrtcOutput compile_cuda(std::string_view source, const Target& target,
@@ -106,7 +115,7 @@ NvrtcOutput compile_cuda(std::string_view source, const Target& target,
   const std::string architecture = fmt::format("--gpu-architecture={}", target.name);
   std::vector<const char*> flags{architecture.c_str(), "--ptxas-options=--verbose"};
   // NVRTC's own cache starts the driver, after which a forked child can't use the GPU.
-  if (api.version >= std::pair(12, 9)) flags.push_back("--no-cache");
+  if (api.version >= CudaVersion{12, 9}) flags.push_back("--no-cache");
   for (const std::string& option : options) flags.push_back(option.c_str());
 
   void* program = nullptr;

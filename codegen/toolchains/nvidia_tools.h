@@ -18,6 +18,8 @@ struct NvrtcOutput {
 
 // "13.0". Throws ErrorKind::Environment, with the places searched, if there is no NVRTC.
 std::string nvrtc_version();
+// The same, but it also throws if this machine has a driver that can't load that NVRTC's code.
+std::string usable_nvrtc_version();
 
 // Compiles for the target's architecture. `options` holds all the other flags. The log has ptxas'
 // warnings, and its report of registers and spills.

@@ -21,7 +21,7 @@ class JitLink {
  public:
   // Versions before 12.3 have only symbols with a version in their names, and are passed over.
   static std::optional<JitLink> find() {
-    const auto library = SharedLibrary::open(library_candidates("nvJitLink", "nvjitlink"));
+    const auto library = find_cuda_library("nvJitLink", "nvjitlink");
     JitLink link;
     if (library) library->find(link.create_, "nvJitLinkCreate");
     if (!link.create_) return std::nullopt;

@@ -93,7 +93,7 @@ std::vector<Component> components() {
   for (const runtime::Backend& backend : backends()) {
     if (backend.driver_version) list.push_back(probe(backend.driver_name, backend.driver_version));
   }
-  list.push_back(probe("NVRTC", codegen::nvrtc_version));
+  list.push_back(probe("NVRTC", codegen::usable_nvrtc_version));
   list.push_back(probe("PTX assembler", codegen::ptx_assembler));
   list.push_back(probe("hipRTC", codegen::hiprtc_version));
   return list;
