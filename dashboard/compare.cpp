@@ -7,6 +7,7 @@
 #include "dashboard/statistics.h"
 #include "isobit/dashboard.h"
 #include "support/error.h"
+#include "support/ieee_arithmetic.h"
 
 namespace isobit {
 namespace {
@@ -14,7 +15,9 @@ namespace {
 using dashboard::Result;
 using dashboard::Run;
 
-Comparison::Side side_of(const Run& run) { return {run.path, run.sku, run.driver, run.commit}; }
+Comparison::Side side_of(const Run& run) {
+  return {run.path, run.sku, run.driver, run.commit, run.device};
+}
 
 bool has_too_few_repetitions(const Run& run) {
   return std::ranges::any_of(run.results, [](const Result& result) {
@@ -28,6 +31,9 @@ std::vector<std::string> warnings_for(const Run& before, const Run& after, int64
     warnings.emplace_back(
         "The runs come from different SKUs, so the hardware may explain any change of time, and "
         "of the bits of a kernel with a dot.");
+  } else if (before.device != after.device && !before.device.empty() && !after.device.empty()) {
+    warnings.emplace_back(
+        "The runs come from different devices, so the hardware may explain any change of time.");
   }
   if (has_too_few_repetitions(before) || has_too_few_repetitions(after)) {
     warnings.push_back(
@@ -46,6 +52,7 @@ std::vector<std::string> warnings_for(const Run& before, const Run& after, int64
 
 Comparison compare_runs(const std::string& old_path, const std::string& new_path,
                         const CompareOptions& options) {
+  const IeeeArithmetic ieee;
   const Run before = dashboard::read_run(old_path);
   const Run after = dashboard::read_run(new_path);
   std::map<std::string_view, const Result*> unmatched;

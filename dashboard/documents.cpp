@@ -7,6 +7,7 @@
 #include "dashboard/history.h"
 #include "dashboard/statistics.h"
 #include "isobit/dashboard.h"
+#include "support/ieee_arithmetic.h"
 #include "support/json.h"
 
 namespace isobit {
@@ -26,7 +27,11 @@ using nlohmann::json;
 json number_or_null(std::optional<double> value) { return value ? json(*value) : json(); }
 
 json describe(const Comparison::Side& run) {
-  return {{"path", run.path}, {"sku", run.sku}, {"driver", run.driver}, {"commit", run.commit}};
+  return {{"path", run.path},
+          {"sku", run.sku},
+          {"device", run.device},
+          {"driver", run.driver},
+          {"commit", run.commit}};
 }
 
 json describe(const Comparison::Row& row) {
@@ -119,6 +124,7 @@ std::string to_json(const Comparison& comparison) {
 }
 
 std::string report_html(std::span<const std::string> paths, const CompareOptions& options) {
+  const IeeeArithmetic ieee;
   const std::vector<Run> runs = dashboard::read_runs(paths);
   const std::string data =
       script_safe({{"runs", describe(runs)}, {"series", describe(series_of(runs, options))}});

@@ -9,6 +9,7 @@
 #include "dashboard/edits.h"
 #include "dashboard/statistics.h"
 #include "support/error.h"
+#include "support/log.h"
 #include "support/text.h"
 #include "support/thread_pool.h"
 
@@ -83,6 +84,27 @@ std::map<SkuAndName, size_t> last_runs(std::span<const Run> runs) {
   return last;
 }
 
+// An H100 and an H200 have one SKU, but a change from one to the other is no regression.
+void tell_devices_apart(std::span<Run> runs) {
+  std::map<std::string, std::set<std::string>> devices;
+  for (const Run& run : runs) {
+    if (!run.device.empty()) devices[run.sku].insert(run.device);
+  }
+  for (Run& run : runs) {
+    if (!run.device.empty() && devices[run.sku].size() > 1) run.sku += " (" + run.device + ")";
+  }
+}
+
+void order_by_date(std::span<Run> runs) {
+  const auto undated = std::ranges::find_if(runs, [](const Run& run) { return !run.seconds; });
+  if (undated == runs.end()) {
+    std::ranges::stable_sort(runs, {}, &Run::seconds);
+  } else if (!undated->date.empty() && runs.size() > 1) {
+    log(LogLevel::Warn, "the date of {} is not like 2026-01-31T12:00:00, so runs stay as given",
+        undated->path);
+  }
+}
+
 }  // namespace
 
 std::vector<Run> read_runs(std::span<const std::string> paths) {
@@ -98,9 +120,8 @@ std::vector<Run> read_runs(std::span<const std::string> paths) {
   if (files.empty()) fail(ErrorKind::Argument, "a report needs at least one run");
   std::vector<Run> runs(files.size());
   parallel_for(std::ssize(files), [&](int64_t i) { runs[i] = read_run(files[i]); });
-  if (std::ranges::all_of(runs, [](const Run& run) { return run.seconds.has_value(); })) {
-    std::ranges::stable_sort(runs, {}, &Run::seconds);
-  }
+  order_by_date(runs);
+  tell_devices_apart(runs);
   return runs;
 }
 

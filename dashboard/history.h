@@ -11,7 +11,8 @@
 
 namespace isobit::dashboard {
 
-// The oldest first. A folder stands for the .json files in it, and a file counts once.
+// The oldest first. A folder stands for the .json files in it, and a file counts once. Where the
+// runs of one SKU name several devices, each device's name is added to its runs' SKU.
 std::vector<Run> read_runs(std::span<const std::string> paths);
 
 struct Point {

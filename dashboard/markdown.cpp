@@ -70,8 +70,8 @@ std::string changes(const Comparison& comparison) {
 }
 
 std::string run_row(std::string_view label, const Comparison::Side& run) {
-  return fmt::format("| {} | {} | {} | {} | {} |\n", label, code(run.path), code(run.sku),
-                     code(run.driver), code(run.commit));
+  return fmt::format("| {} | {} | {} | {} | {} | {} |\n", label, code(run.path), code(run.sku),
+                     code(run.device), code(run.driver), code(run.commit));
 }
 
 }  // namespace
@@ -84,7 +84,7 @@ std::string to_markdown(const Comparison& comparison) {
     text += fmt::format("> **Warning:** {}\n\n", warning);
   }
   return text + changes(comparison) +
-         "| Run | File | SKU | Driver | Commit |\n|---|---|---|---|---|\n" +
+         "| Run | File | SKU | Device | Driver | Commit |\n|---|---|---|---|---|---|\n" +
          run_row("Old", comparison.old_run) + run_row("New", comparison.new_run);
 }
 

@@ -6,6 +6,7 @@
 #include <ctime>
 #include <exception>
 #include <unordered_map>
+#include <utility>
 
 #include "dashboard/statistics.h"
 #include "support/error.h"
@@ -92,17 +93,17 @@ class Fields {
   std::string place_;
 };
 
-// ISO 8601, or the "2020-01-31 12:00:00" of old Google Benchmark. With no zone it is UTC.
-std::optional<int64_t> seconds_of(const Fields& context) {
-  const std::string date = context.text("date");
-  if (date.empty()) return std::nullopt;
+// ISO 8601, or the "2020-01-31 12:00:00" of old Google Benchmark. With no zone it is UTC. Its
+// other form, "12/01/19", is in the order of a locale that the file doesn't name.
+std::optional<int64_t> seconds_of(const std::string& date) {
   std::tm time{};
   const char* rest = strptime(date.c_str(), " %Y-%m-%d", &time);
   if (rest && *rest != '\0') rest = strptime(rest + 1, "%H:%M:%S", &time);
   if (rest && *rest == '.') rest += std::strspn(rest, ".0123456789");
   std::tm zone{};
   if (rest && !trim(rest).empty()) rest = strptime(rest, " %z", &zone);
-  if (!rest || !trim(rest).empty()) context.reject("date", "like 2026-01-31T12:00:00+00:00");
+  const bool has_whole_year = time.tm_year >= 0;
+  if (!rest || !trim(rest).empty() || !has_whole_year) return std::nullopt;
   return timegm(&time) - zone.tm_gmtoff;
 }
 
@@ -120,7 +121,8 @@ std::string sku_of(const Fields& context) {
 double microseconds_of(const Fields& entry) {
   const std::string unit = lowercase(trim(entry.text("time_unit")));
   const double time = entry.number("real_time");
-  if (unit == "ns") return time / 1e3;
+  // Google Benchmark's first version names no unit.
+  if (unit == "ns" || (unit.empty() && entry.find("iterations"))) return time / 1e3;
   if (unit == "us" || unit == "µs") return time;
   if (unit == "ms") return time * 1e3;
   if (unit == "s") return time * 1e6;
@@ -138,9 +140,19 @@ class ResultBuilder {
       failed_ = true;
     } else if (lowercase(trim(entry.text("run_type"))) == "aggregate") {
       add_aggregate(entry);
-    } else if (!entry.flag("skipped")) {
+    } else if (!entry.flag("skipped") && !entry.find("big_o") && !entry.find("rms")) {
       add_repetition(entry);
     }
+    is_typed_ = is_typed_ || entry.find("run_type");
+  }
+
+  const std::string& name() const { return result_.name; }
+
+  // Before `run_type`, an aggregate was an entry like any other, with a name such as "b_stddev".
+  bool may_be_old_aggregate() const { return !is_typed_ && samples_.size() == 1; }
+
+  void take_old_aggregate(std::string_view statistic, ResultBuilder& from) {
+    add_statistic(statistic, std::exchange(from.samples_, {}).front(), 1);
   }
 
   // None for a skipped benchmark, and for a fit of complexity.
@@ -158,10 +170,16 @@ class ResultBuilder {
  private:
   void add_aggregate(const Fields& entry) {
     const std::string name = lowercase(trim(entry.text("aggregate_name")));
-    if (name == "median" || (name == "mean" && !median_)) median_ = microseconds_of(entry);
-    if (name != "stddev" || !entry.find("real_time")) return;
-    deviation_ = microseconds_of(entry);
-    repetitions_ = std::max<int64_t>(std::llround(entry.number("repetitions", 1)), 1);
+    if (name != "median" && name != "mean" && (name != "stddev" || !entry.find("real_time")))
+      return;
+    add_statistic(name, microseconds_of(entry), std::llround(entry.number("repetitions", 1)));
+  }
+
+  void add_statistic(std::string_view name, double microseconds, int64_t repetitions) {
+    if (name == "median" || (name == "mean" && !median_)) median_ = microseconds;
+    if (name != "stddev") return;
+    deviation_ = microseconds;
+    repetitions_ = std::max<int64_t>(repetitions, 1);
   }
 
   void add_repetition(const Fields& entry) {
@@ -192,6 +210,7 @@ class ResultBuilder {
 
   Result result_;
   bool failed_ = false;
+  bool is_typed_ = false;
   std::vector<double> samples_;
   // These serve a file that has aggregates only.
   std::optional<double> median_;
@@ -217,6 +236,7 @@ class Entries {
 
   std::vector<Result> finish() && {
     if (fault_) std::rethrow_exception(fault_);
+    fold_old_aggregates();
     std::vector<Result> results;
     for (ResultBuilder& builder : builders_) {
       if (auto result = std::move(builder).finish()) results.push_back(std::move(*result));
@@ -228,6 +248,25 @@ class Entries {
   ResultBuilder& builder_for(const Fields& entry) {
     const std::string name = entry.text(entry.find("run_name") ? "run_name" : "name");
     if (name.empty()) entry.reject("name", "the benchmark's name");
+    return builder_named(name);
+  }
+
+  // Every benchmark with repetitions got a deviation, which tells its aggregates from benchmarks
+  // that merely have such names.
+  void fold_old_aggregates() {
+    const auto has = [&](const std::string& name) { return positions_.contains(name); };
+    for (size_t i = 0, count = builders_.size(); i < count; ++i) {
+      const std::string name = builders_[i].name();
+      const size_t cut = name.rfind('_');
+      if (cut == std::string::npos || !builders_[i].may_be_old_aggregate()) continue;
+      const std::string owner = name.substr(0, cut);
+      if (!has(owner + "_stddev") || !(has(owner) || has(owner + "_mean"))) continue;
+      ResultBuilder& builder = builder_named(owner);
+      builder.take_old_aggregate(name.substr(cut + 1), builders_[i]);
+    }
+  }
+
+  ResultBuilder& builder_named(const std::string& name) {
     const auto [position, is_new] = positions_.try_emplace(name, builders_.size());
     if (is_new) builders_.emplace_back(name);
     return builders_[position->second];
@@ -264,7 +303,7 @@ Run read_run(const std::string& path) {
           .driver = context.text("driver"),
           .commit = context.text("commit"),
           .date = context.text("date"),
-          .seconds = seconds_of(context),
+          .seconds = seconds_of(context.text("date")),
           .results = std::move(entries).finish()};
 }
 

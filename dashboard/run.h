@@ -37,7 +37,7 @@ struct Run {
   std::string driver;
   std::string commit;
   std::string date;
-  std::optional<int64_t> seconds;  // The date, since the epoch.
+  std::optional<int64_t> seconds;  // The date, since the epoch, if it can be read.
   std::vector<Result> results;     // In the file's order.
 };
 

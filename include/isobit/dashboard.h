@@ -23,6 +23,7 @@ struct Comparison {
     std::string sku;
     std::string driver;
     std::string commit;
+    std::string device;  // Its name. One SKU may have several, such as the H100 and the H200.
   };
 
   struct Row {
@@ -37,7 +38,7 @@ struct Comparison {
   Side old_run;
   Side new_run;
   std::vector<Row> rows;              // The worst first.
-  std::vector<std::string> warnings;  // Such as that the SKUs differ.
+  std::vector<std::string> warnings;  // Such as that the devices differ.
 
   bool regressed() const { return !rows.empty() && is_regression(rows.front().verdict); }
 };

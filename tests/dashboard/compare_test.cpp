@@ -46,6 +46,12 @@ class Compare : public ::testing::Test {
     return compare(before, after, options).rows.at(0).verdict;
   }
 
+  // The two that were last compared, as a report reads them.
+  std::vector<dashboard::Run> last_runs() const {
+    return dashboard::read_runs(
+        std::array<std::string, 2>{folder_.path() / "old.json", folder_.path() / "new.json"});
+  }
+
  private:
   testing::ScratchFolder folder_;
 };
@@ -129,6 +135,57 @@ TEST_F(Compare, SaysWhenTheSkusDiffer) {
   EXPECT_THAT(to_markdown(compare(kSteady, other)), HasSubstr("different SKUs"));
 }
 
+TEST_F(Compare, SaysWhenTheDevicesOfOneSkuDifferAndKeepsTheirHistoriesApart) {
+  json h200 = kSteady;
+  json h100 = run_of({130, 130, 130});
+  h200["context"].update({{"sku", "sm_90a-132"}, {"device", "NVIDIA H200"}});
+  h100["context"].update({{"sku", "sm_90a-132"}, {"device", "NVIDIA H100"}});
+  EXPECT_THAT(compare(h200, h200).warnings, IsEmpty());
+  EXPECT_THAT(to_markdown(compare(h200, h100)),
+              ::testing::AllOf(HasSubstr("different devices"), HasSubstr("`NVIDIA H200`")));
+  const std::vector<dashboard::Run> runs = last_runs();
+  const std::vector<dashboard::Series> series = dashboard::series_of(runs, {});
+  ASSERT_EQ(series.size(), 2);
+  EXPECT_FALSE(series[0].regression);
+}
+
+TEST_F(Compare, TheVerdictNeedsNoDate) {
+  for (const char* date : {"12/01/19 12:19:38", "01-12-19 12:19:38", "yesterday"}) {
+    json dated = kSteady;
+    dated["context"]["date"] = date;
+    EXPECT_EQ(verdict(dated, run_of({200, 200, 200})), Verdict::Slower);
+    EXPECT_FALSE(last_runs().at(0).seconds) << date;
+  }
+}
+
+// As Google Benchmark wrote them before 1.5, with no `run_type`.
+json old_run(const std::vector<std::pair<std::string, double>>& entries) {
+  json run;
+  for (const auto& [name, time] : entries) {
+    run["benchmarks"].push_back({{"name", name}, {"iterations", 9}, {"real_time", time}});
+  }
+  run["benchmarks"].push_back({{"name", "b_BigO"}, {"real_coefficient", 2}, {"big_o", "N"}});
+  run["benchmarks"].push_back({{"name", "b_RMS"}, {"rms", 0.1}});
+  return run;
+}
+
+TEST_F(Compare, TheAggregatesOfOldFilesAreNoBenchmarks) {
+  const auto repeated = [](double spread) {
+    return old_run({{"b", 100 - spread}, {"b", 100}, {"b", 100 + spread}, {"b_mean", 100},
+                    {"b_stddev", spread}, {"b_max", 100 + spread}});
+  };
+  const Comparison noisier = compare(repeated(1), repeated(20));
+  EXPECT_FALSE(noisier.regressed());
+  EXPECT_EQ(noisier.rows.size(), 1);
+
+  const json summary = old_run({{"b_mean", 200}, {"b_median", 100}, {"b_stddev", 50}});
+  EXPECT_EQ(verdict(repeated(1), summary), Verdict::Unchanged);
+  EXPECT_EQ(verdict(summary, old_run({{"b_mean", 200}, {"b_stddev", 1}})), Verdict::Slower);
+  // Nothing here was repeated, so these are what their authors called them.
+  const auto named = [](double time) { return old_run({{"a", 1}, {"a_mean", time}, {"c_stddev", 1}}); };
+  EXPECT_THAT(to_markdown(compare(named(1), named(2))), HasSubstr("1 slower, 2 unchanged"));
+}
+
 // Written by Google Benchmark 1.7.1, with repetitions, a fit of complexity and a NaN counter.
 TEST_F(Compare, ReadsPlainGoogleBenchmarkFiles) {
   const std::string text = read_file("tests/dashboard/data/google_benchmark.json", 1 << 20);
@@ -177,7 +234,7 @@ TEST_F(Compare, ABadFileGetsAMessageThatNamesTheCause) {
       {json_text(run_of({1}, {{"time_unit", "m"}})), "should be ns, us, ms or s"},
       {json_text(run_of({1}, {{"dyn", {"T"}}})),
        R"("T" of "bindings" of benchmarks[0] is missing)"},
-      {with_context({{"date", "01/02/2026"}}), R"("date" of "context")"},
+      {with_context({{"caches", 7}, {"num_cpus", 1}}), R"("caches" of "context")"},
       {with_context({{"isobit_format", 2}}), "is an isobit run of version 2"},
   };
   for (const auto& bad : cases) {
