@@ -80,8 +80,8 @@ std::vector<std::string> user_table_skus();
 Table user_entries(const TableKey& key);
 
 // Sets each entry in its SKU's table on disk. Processes may do so at once, or be killed, and lose
-// nothing. If the disk refuses, it warns once, and this process alone keeps the entries.
-void store_in_user_table(const std::vector<TableEntry>& entries);
+// nothing. If the disk refuses, it warns once and returns false, and this process alone keeps them.
+bool store_in_user_table(const std::vector<TableEntry>& entries);
 
 // Makes this process's kernels look at the tables again, after another process has changed them.
 // store_in_user_table() does it itself.

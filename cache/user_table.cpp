@@ -30,15 +30,17 @@ struct UserTables {
   std::map<std::string, UserTable> by_path;
 };
 
-void save(UserTable& table) {
-  if (!open_part(kTables)) return;
+bool save(UserTable& table) {
+  if (!open_part(kTables)) return false;
   std::vector<TableEntry> entries;
   for (const auto& [key, entry] : table.unsaved.entries()) entries.push_back(entry);
   try {
     table.file.add(entries);
     table.unsaved = {};
+    return true;
   } catch (const Error& error) {
     warn_of_cache(error.what());
+    return false;
   }
 }
 
@@ -64,17 +66,19 @@ Table user_entries(const TableKey& key) {
   return entries;
 }
 
-void store_in_user_table(const std::vector<TableEntry>& entries) {
+bool store_in_user_table(const std::vector<TableEntry>& entries) {
   std::map<std::string, std::vector<TableEntry>> by_path;
   for (const TableEntry& entry : entries) by_path[user_table_path(entry.key.sku)].push_back(entry);
   UserTables& tables = per_process<UserTables>();
   const std::lock_guard lock(tables.mutex);
+  bool is_saved = true;
   for (const auto& [path, added] : by_path) {
     UserTable& table = tables.at(path);
     for (const TableEntry& entry : added) table.unsaved.set(entry);
-    save(table);
+    if (!save(table)) is_saved = false;
   }
   reload_tables();
+  return is_saved;
 }
 
 void reload_tables() { ++generation; }

@@ -44,15 +44,13 @@ ExitStatus run_bench(const Arguments& arguments) {
   const DeviceId device = options.devices.front();
   const Workload workload = select_cases(arguments, named_workload(arguments, device.kind));
   check_output_path(arguments, kRunFormat);
-  const std::vector<Result> results = run_and_show(arguments, workload, options);
-  if (arguments.has("--out")) {
-    const std::string commit =
-        arguments.has("--commit") ? arguments.text("--commit") : current_commit();
-    write_file(arguments.text("--out"),
-               benchmark_json(workload, results, description_of(device, present_devices(arguments)),
-                              commit));
-  }
-  return status_of(results);
+  if (!arguments.has("--out")) return status_of(run_and_show(arguments, workload, options));
+  const std::string commit =
+      arguments.has("--commit") ? arguments.text("--commit") : current_commit();
+  const DeviceDescription description = description_of(device, present_devices(arguments));
+  return status_of(run_and_show(arguments, workload, options, [&](auto results) {
+    write_file(arguments.text("--out"), benchmark_json(workload, results, description, commit));
+  }));
 }
 
 const Registration kBench(

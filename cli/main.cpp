@@ -32,11 +32,7 @@ ExitStatus run(const Command& command, const CLI::App& parser) {
   for (const Option& option : command.options) {
     values[option.name] = parser.get_option(option.name)->results();
   }
-  const ExitStatus status = command.run(Arguments(std::move(values)));
-  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
-    fail(ErrorKind::Environment, "the output can't be written");
-  }
-  return status;
+  return command.run(Arguments(std::move(values)));
 }
 
 ExitStatus parse_and_run(int argc, char** argv) {
@@ -67,7 +63,11 @@ ExitStatus parse_and_run(int argc, char** argv) {
 int main(int argc, char** argv) {
   using namespace isobit;
   try {
-    return cli::parse_and_run(argc, argv);
+    const cli::ExitStatus status = cli::parse_and_run(argc, argv);
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+      fail(ErrorKind::Environment, "the output can't be written");
+    }
+    return status;
   } catch (const Error& error) {
     fmt::print(stderr, "isobit: {}\n", error.what());
     return cli::status_of(error.kind());

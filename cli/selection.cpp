@@ -133,9 +133,9 @@ std::vector<DeviceId> chosen_devices(const Arguments& arguments, bool all_alike)
   if (!chosen.empty()) return chosen;
   const std::vector<DeviceDescription> present = present_devices(arguments);
   for (const DeviceDescription& device : present) {
-    if (device.sku == present.front().sku && (all_alike || chosen.empty())) {
-      chosen.push_back(device.id);
-    }
+    // An H100 and an H200 have one SKU.
+    const bool is_alike = device.sku == present.front().sku && device.name == present.front().name;
+    if (is_alike && (all_alike || chosen.empty())) chosen.push_back(device.id);
   }
   return chosen;
 }

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <map>
+#include <mutex>
 #include <utility>
 
+#include "interruption.h"
 #include "progress_bar.h"
 #include "support/error.h"
 
@@ -127,10 +130,45 @@ std::string summary_of(std::span<const Result> results, Task task) {
   return named == results.end() ? text : fmt::format("{}, on {}", text, named->sku);
 }
 
+// The results so far.
+class Ledger {
+ public:
+  Ledger(const Workload& workload, const Keep& keep) : workload_(workload), keep_(keep) {}
+
+  void add(size_t index, const Result& result) {
+    const std::lock_guard lock(mutex_);
+    finished_[index] = result;
+  }
+
+  void keep_all(std::span<const Result> results) {
+    const std::lock_guard lock(mutex_);
+    finished_.clear();
+    keep_(results);
+  }
+
+  void keep_finished() {
+    const std::lock_guard lock(mutex_);
+    if (finished_.empty()) return;
+    std::vector<Result> results;
+    for (const Case& item : workload_) {
+      results.push_back(
+          {.status = Result::Failed, .error = "the run was cut short", .name = name_of(item)});
+    }
+    for (auto& [index, result] : std::exchange(finished_, {})) results[index] = std::move(result);
+    keep_(results);
+  }
+
+ private:
+  const Workload& workload_;
+  const Keep& keep_;
+  std::mutex mutex_;
+  std::map<size_t, Result> finished_;
+};
+
 }  // namespace
 
 std::vector<Result> run_and_show(const Arguments& arguments, const Workload& workload,
-                                 SweepOptions options) {
+                                 SweepOptions options, const Keep& keep) {
   const auto start = std::chrono::steady_clock::now();
   const bool as_json = arguments.has("--json");
   ResultTable table(workload, options.task, arguments.has("--verbose"));
@@ -143,19 +181,29 @@ std::vector<Result> run_and_show(const Arguments& arguments, const Workload& wor
       bar.show(fmt::format("{} {:3.0f}%  {}", activity, 100 * fraction, name_of(workload[index])));
     };
   }
-  options.on_result = [&](size_t /*index*/, const Result& result) {
+  Ledger ledger(workload, keep);
+  options.on_result = [&](size_t index, const Result& result) {
+    ledger.add(index, result);
     bar.finish_one();
     if (!as_json) table.add(result);
     complain(result);
   };
-  std::vector<Result> results = run_sweep(workload, options);
-  bar.erase();
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  if (as_json) {
-    fmt::print("{}", results_json(results));
-  } else {
-    fmt::print("{}, in {:.1f} s\n", summary_of(results, options.task), elapsed.count());
+  const OnInterruption interruption([&] { ledger.keep_finished(); });
+  std::vector<Result> results;
+  try {
+    results = run_sweep(workload, options);
+    bar.erase();
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    if (as_json) {
+      fmt::print("{}", results_json(results));
+    } else {
+      fmt::print("{}, in {:.1f} s\n", summary_of(results, options.task), elapsed.count());
+    }
+  } catch (const std::exception&) {
+    ledger.keep_finished();
+    throw;
   }
+  ledger.keep_all(results);
   return results;
 }
 

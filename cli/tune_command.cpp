@@ -31,9 +31,11 @@ ExitStatus run_tune(const Arguments& arguments) {
     return kFine;
   }
   check_output_path(arguments, kTableFormat);
-  const std::vector<Result> results = run_and_show(arguments, workload, options);
-  if (arguments.has("--out")) add_to_table(results, arguments.text("--out"));
-  return status_of(results);
+  // The sweep stores each winner in the cache, and only warns if it can't. Without --out, that
+  // would lose them, and add_to_table() fails.
+  return status_of(run_and_show(arguments, workload, options, [&](auto results) {
+    add_to_table(results, arguments.text("--out"));
+  }));
 }
 
 const Registration kTune(
@@ -42,7 +44,7 @@ const Registration kTune(
                     {"--budget", "TIME", "Stop after this long; another run goes on from there"},
                     {"--exhaustive", "", "Try four times as many candidates, each in full"},
                     {"--retune", "", "Measure again what the cache already has"},
-                    {"--ray", "ADDRESS", "Run on this Ray cluster, for each SKU that it has"},
+                    {"--ray", "ADDRESS", "Run on this Ray cluster, for each kind of device in it"},
                     {"--out", "FILE", "Also store these cases in this table, beside its others"}}),
      run_tune});
 

@@ -171,7 +171,7 @@ std::string benchmark_json(const Workload& workload, std::span<const Result> res
 // The text of one table with all the results of Task::Tune.
 std::string table_text(std::span<const Result> results);
 
-// Stores those results in a table file, which may be new. It keeps its other buckets.
+// Adds those results to a table file, which may be new, or with no path to the user's tables.
 void add_to_table(std::span<const Result> results, const std::string& path);
 
 // Merges table files, and the tables of cache folders, into the file `out`, or else into the user's

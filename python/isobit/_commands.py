@@ -42,8 +42,10 @@ def _run(command: str, *words: str) -> int:
 
 
 def main() -> int:
-    # As an exception, a request to stop removes unfinished work.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # As an exception, a request to stop removes unfinished work and keeps what is finished.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     try:
         return _run(*sys.argv[1:])
     except (ValueError, OSError) as error:

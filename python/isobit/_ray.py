@@ -1,4 +1,4 @@
-"""`isobit tune --ray`: a sweep on a Ray cluster, as one task for each case and SKU.
+"""`isobit tune --ray`: a sweep on a Ray cluster, as one task for each case and kind of device.
 
 A task runs `isobit tune` on its node. Its table is merged here as soon as it arrives.
 """
@@ -56,9 +56,10 @@ class _Outcome:
 
 @dataclasses.dataclass(frozen=True)
 class _Pool:
-    """The nodes of one SKU."""
+    """The nodes of one kind of device. Its name counts: an H100 and an H200 have one SKU."""
 
     sku: str
+    name: str
     device: str
     nodes: list[Any]
 
@@ -94,7 +95,9 @@ def _devices() -> Any:
     return json.loads(_isobit("doctor", "--json").stdout)["devices"]
 
 
-def _tune(workload: dict[str, Any], words: list[str], known_table: str) -> _Outcome:
+def _tune(
+    workload: dict[str, Any], words: list[str], known_table: str, device_name: str
+) -> _Outcome:
     with tempfile.TemporaryDirectory() as folder:
         case, known, table = (Path(folder, name) for name in ("case.json", "known", "table"))
         if known_table:
@@ -104,6 +107,7 @@ def _tune(workload: dict[str, Any], words: list[str], known_table: str) -> _Outc
         done = _isobit("tune", case, "--json", "--out", table, *words)
         results = json.loads(done.stdout)["results"] if done.stdout else []
         text = table.read_text("utf-8") if table.exists() else ""
+    results = [result | {"device": device_name} for result in results]
     return _Outcome(done.returncode, results, done.stderr, text)
 
 
@@ -127,10 +131,18 @@ def _pools(wanted: str) -> list[_Pool]:
         if on_gpus and kind == "cpu":
             raise OSError(f"{node['NodeName']} has GPUs that isobit can't use; run isobit doctor")
         if wanted in ("", kind):
-            groups[device["sku"], kind].append(node)
+            groups[device["sku"], device["name"], kind].append(node)
     if not groups:
         raise OSError(f"the Ray cluster has no {wanted or 'usable'} device")
-    return [_Pool(sku, kind, members) for (sku, kind), members in groups.items()]
+    pools = [_Pool(*key, members) for key, members in groups.items()]
+    for sku in sorted({pool.sku for pool in pools}):
+        if len(names := [pool.name for pool in pools if pool.sku == sku]) > 1:
+            print(
+                f"isobit: {' and '.join(names)} are tuned apart, but share the table of {sku}, "
+                "which keeps the faster entry of each bucket",
+                file=sys.stderr,
+            )
+    return pools
 
 
 def _submit(request: Request, known_table: str) -> Iterator[Any]:
@@ -140,7 +152,7 @@ def _submit(request: Request, known_table: str) -> Iterator[Any]:
         task = _remote(_tune, retry_exceptions=[ChildProcessError], **pool.task_options())
         words = ["--device", pool.device, *request.flags]
         for case in workload["kernels"]:
-            yield task.remote(workload | {"kernels": [case]}, words, known)
+            yield task.remote(workload | {"kernels": [case]}, words, known, pool.name)
 
 
 def _outcomes(tasks: list[Any], budget_seconds: float | None) -> Iterator[_Outcome]:
@@ -160,7 +172,8 @@ def _row(result: dict[str, Any]) -> str:
     figures = f"{'-':>13} {'-':>6}"
     if result["schedule"] and (time_us := result["microseconds"]):
         figures = f"{time_us:10.2f} us {result['default_microseconds'] / time_us:5.2f}x"
-    return f"{result['sku']:<12} {figures}  {result['status']:<8}  {result['name']}"
+    where = f"{result['device']} ({result['sku']})"
+    return f"{where:<36} {figures}  {result['status']:<8}  {result['name']}"
 
 
 def _sweep(request: Request, scratch: Path) -> Sequence[_Outcome]:
@@ -169,17 +182,21 @@ def _sweep(request: Request, scratch: Path) -> Sequence[_Outcome]:
     _isobit("merge", request.cache, "--out", known)
     tasks = list(_submit(request, known.read_text("utf-8") if known.exists() else ""))
     outcomes, tables = [], []
-    for number, outcome in enumerate(_outcomes(tasks, request.budget_seconds)):
-        outcomes.append(outcome)
-        if outcome.table:
-            tables.append(scratch / f"{number}.jsonl")
-            tables[-1].write_text(outcome.table, "utf-8")
-            _merge(tables[-1])
-        print(outcome.messages, end="", file=sys.stderr)
-        for result in [] if request.as_json else outcome.results:
-            print(_row(result), file=sys.__stdout__, flush=True)
-    if request.out and tables:
-        _merge(scratch, "--out", request.out)
+    try:
+        for number, outcome in enumerate(_outcomes(tasks, request.budget_seconds)):
+            outcomes.append(outcome)
+            if outcome.table:
+                table = scratch / f"{number}.jsonl"
+                table.write_text(outcome.table, "utf-8")
+                tables.append(table)
+                _merge(table)
+            print(outcome.messages, end="", file=sys.stderr)
+            for result in [] if request.as_json else outcome.results:
+                print(_row(result), file=sys.__stdout__, flush=True)
+    finally:
+        # A sweep that is interrupted keeps what it has finished.
+        if request.out and tables:
+            _merge(scratch, "--out", request.out)
     if left := len(tasks) - len(outcomes):
         print(f"isobit: the budget left {left} cases for another run", file=sys.stderr)
     return outcomes

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import COMMAND, run_command
@@ -103,6 +104,30 @@ def test_the_nodes_skip_what_the_driver_has_tuned(cluster, tmp_path):
         0,
         ["cached", "silu_and_mul/D=24/F=bf16/T=1"],
     )
+
+
+def test_an_interrupted_sweep_writes_what_it_finished(cluster, tmp_path):
+    _, address, environment = cluster
+    environment = environment | {"ISOBIT_CACHE_DIR": str(tmp_path / "cache")}
+    table, widths = tmp_path / "table.jsonl", ",".join(map(str, range(8, 40)))
+    sweep = [*SWEEP[:4], "--set", f"D={widths}", "--set", "T=1", "--ray", address, "--out", table]
+    pipes = {"stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*COMMAND, *sweep], env=environment, **pipes) as driver:
+        width = driver.stdout.readline().split("/")[-3]
+        driver.terminate()
+        assert driver.wait(100) != 0
+    assert f"{width} " in table.read_text()
+
+
+def test_two_devices_of_one_sku_are_not_pooled(monkeypatch, capsys):
+    from isobit import _ray
+
+    names = ["NVIDIA H100", "NVIDIA H200", "NVIDIA H100"]
+    nodes = [{"NodeID": i, "Alive": True, "Resources": {"GPU": 1}} for i in range(len(names))]
+    answers = [[{"device": "cuda:0", "sku": "sm_90a-132", "name": name}] for name in names]
+    monkeypatch.setattr(_ray, "ray", mock.Mock(nodes=lambda: nodes, get=lambda *_, **__: answers))
+    assert [[node["NodeID"] for node in pool.nodes] for pool in _ray._pools("")] == [[0, 2], [1]]
+    assert "share the table of sm_90a-132" in capsys.readouterr().err
 
 
 def test_a_device_that_the_cluster_lacks_is_an_error(cluster):

@@ -30,33 +30,43 @@ std::vector<std::string> table_files(const fs::path& path) {
   return files;
 }
 
-// The cache only warns when it can't store something, but here storing is the whole job.
-bool is_on_disk(const cache::TableKey& key) {
-  try {
-    return cache::Table::read(cache::user_table_path(key.sku)).find(key) != nullptr;
-  } catch (const Error&) {
-    return false;
+std::vector<cache::TableEntry> missing_on_disk(const cache::Table& table) {
+  std::map<std::string, cache::Table> by_sku;
+  std::vector<cache::TableEntry> missing;
+  for (const auto& [key, entry] : table.entries()) {
+    const auto [stored, is_new] = by_sku.try_emplace(key.sku);
+    try {
+      std::string damage;
+      if (is_new) stored->second = cache::Table::read(cache::user_table_path(key.sku), &damage);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): then it has none of them.
+    }
+    const cache::TableEntry* held = stored->second.find(key);
+    if (!held || line_of(*held) != line_of(entry)) missing.push_back(entry);
   }
+  return missing;
+}
+
+// The cache only warns when it can't store something, but here storing is the whole job.
+void store_or_fail(const cache::Table& table) {
+  const std::vector<cache::TableEntry> missing = missing_on_disk(table);
+  if (cache::store_in_user_table(missing)) return;
+  fail(ErrorKind::Environment,
+       "the tables in the cache folder '{}' can't be written; free some space, set "
+       "ISOBIT_CACHE_DIR, or name a file with --out",
+       cache_folder());
 }
 
 void store_where_faster(const cache::Table& table) {
-  std::vector<cache::TableEntry> entries;
-  std::map<std::string, cache::TableKey> last_of_sku;
+  cache::Table winners;
   cache::Table merged;
   for (const auto& [key, entry] : table.entries()) {
     if (!merged.find(key)) {
       merged = cache::user_entries(key);
       merged.merge(table.of_program(key));
     }
-    entries.push_back(*merged.find(key));
-    last_of_sku[key.sku] = key;
+    winners.set(*merged.find(key));
   }
-  cache::store_in_user_table(entries);
-  for (const auto& [sku, key] : last_of_sku) {
-    if (is_on_disk(key)) continue;
-    fail(ErrorKind::Environment, "{} can't be written; set ISOBIT_CACHE_DIR, or merge into a file",
-         cache::user_table_path(sku));
-  }
+  store_or_fail(winners);
 }
 
 // Under the lock that the cache takes, since the file may be one of its own or several jobs'.
@@ -84,6 +94,7 @@ std::string table_text(std::span<const Result> results) { return table_of(result
 
 void add_to_table(std::span<const Result> results, const std::string& path) {
   const cache::Table added = table_of(results);
+  if (path.empty()) return store_or_fail(added);
   update_file(path, [&](cache::Table& table) {
     for (const auto& [key, entry] : added.entries()) table.set(entry);
   });
