@@ -41,29 +41,29 @@ int64_t integer_at(const json& object, const char* key) {
 }
 
 // What a file says that it is.
-struct Claim {
+struct DeclaredFormat {
   StoredFormat format;
   int64_t version;
 };
 
-std::optional<Claim> claim_of(const std::string& path) {
+std::optional<DeclaredFormat> declared_format(const std::string& path) {
   std::error_code ignored;
   if (!std::filesystem::is_regular_file(path, ignored)) return std::nullopt;
   const std::string line = first_line(path);
   const std::vector<std::string_view> words = split(line, ' ');
   for (const StoredFormat format : {kBinaryFormat, kBundleFormat}) {
     if (words.front() == tag_of(format))
-      return Claim{format, parse_integer(words.back()).value_or(0)};
+      return DeclaredFormat{format, parse_integer(words.back()).value_or(0)};
   }
   const json object = object_with_version(path, line);
   if (object.contains("context")) {
-    return Claim{kRunFormat, integer_at(object.at("context"), "isobit_format")};
+    return DeclaredFormat{kRunFormat, integer_at(object.at("context"), "isobit_format")};
   }
   if (object.contains("format") && object.at("format") == tag_of(kTableFormat)) {
-    return Claim{kTableFormat, integer_at(object, "version")};
+    return DeclaredFormat{kTableFormat, integer_at(object, "version")};
   }
   if (object.contains("kernels") || is_workload_header(object)) {
-    return Claim{kWorkloadFormat, integer_at(object, "version")};
+    return DeclaredFormat{kWorkloadFormat, integer_at(object, "version")};
   }
   return std::nullopt;
 }
@@ -82,12 +82,13 @@ void refuse_if_newer(StoredFormat format, int64_t version, std::string_view orig
 }
 
 void refuse_to_overwrite_newer(const std::string& path) {
-  if (const auto claim = claim_of(path)) refuse_if_newer(claim->format, claim->version, path);
+  if (const auto declared = declared_format(path))
+    refuse_if_newer(declared->format, declared->version, path);
 }
 
 std::string_view format_name_of(const std::string& path) {
-  const auto claim = claim_of(path);
-  return claim ? claim->format.name : "";
+  const auto declared = declared_format(path);
+  return declared ? declared->format.name : "";
 }
 
 void refuse_another_format(const std::string& path, StoredFormat wanted) {
