@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "support/error.h"
+#include "support/ieee_arithmetic.h"
 #include "support/text.h"
 
 namespace isobit {
@@ -138,6 +139,7 @@ json parse_json(std::string_view text, std::string_view origin) {
 
 json parse_json(std::string_view text, std::string_view origin, std::string_view key,
                 const JsonSink& sink) {
+  const IeeeArithmetic ieee;
   Builder builder(origin, key, sink);
   json::sax_parse(standard_form(text), &builder, json::input_format_t::json, /*strict=*/true,
                   /*ignore_comments=*/true);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "isobit/arguments.h"
 #include "language/sizes.h"
 #include "runtime/calls/call.h"
 #include "runtime/loading/listings.h"
@@ -11,6 +12,7 @@
 #include "support/error.h"
 #include "support/files.h"
 #include "support/fork_barrier.h"
+#include "support/ieee_arithmetic.h"
 #include "support/text.h"
 #include "templates/templates.h"
 
@@ -145,9 +147,14 @@ void Kernel::launch(std::span<const TensorView> arguments, void* stream,
   runtime::Call::find(*state_, arguments)->launch(arguments, stream, allocator);
 }
 
+void check_arguments(const Kernel& kernel, std::span<const TensorView> arguments, void* stream) {
+  runtime::Call::find(kernel.state(), arguments)->check(arguments, stream);
+}
+
 std::vector<Artifact> Kernel::compile(const Bindings& bindings, std::string_view target,
                                       Emit emit) const {
   const ForkBarrier barrier;
+  const IeeeArithmetic ieee;
   Bindings all = merged(signature(), state_->bindings(), bindings);
   for (const std::string& name : signature().dyn_sizes) all.sizes.emplace(name, kUsualDynSize);
   const runtime::Specialization specialization =

@@ -9,6 +9,7 @@
 #include "support/error.h"
 #include "support/fork_barrier.h"
 #include "support/headroom.h"
+#include "support/ieee_arithmetic.h"
 
 namespace isobit::runtime {
 namespace {
@@ -60,6 +61,7 @@ std::shared_ptr<Call> Call::find(KernelState& kernel, std::span<const TensorView
   const auto found = remembered.find(hash);
   if (found != remembered.end() && found->second->matches(kernel, arguments)) return found->second;
   const ForkBarrier barrier;
+  const IeeeArithmetic ieee;
   auto call = std::make_shared<Call>(kernel, arguments);
   if (remembered.size() >= kMaxRememberedCalls) remembered.clear();
   remembered[hash] = call;
@@ -103,11 +105,19 @@ CallPlan Call::plan() const {
           std::string(selection_->origin)};
 }
 
-void Call::launch(std::span<const TensorView> arguments, Stream stream, Workspace workspace) {
+void Call::check(std::span<const TensorView> arguments, Stream stream) const {
   if (arguments.size() < binding_.views.size()) {
     fail(ErrorKind::Argument, "{}: the output {} is missing; pass it, or an allocator",
          binding_.program->name, name_of(arguments.size()));
   }
+  if (!selection_) return;
+  check_memory(arguments);
+  if (has_loaded_indices_) {
+    check_indices_if_asked(*binding_.program, arguments, binding_.dyn, *device_, stream);
+  }
+}
+
+void Call::launch(std::span<const TensorView> arguments, Stream stream, Workspace workspace) {
   run(arguments, stream, workspace);
 }
 
@@ -132,12 +142,9 @@ void Call::launch(std::span<const TensorView> arguments, Stream stream, Allocato
 
 void Call::run(std::span<const TensorView> views, Stream stream, Workspace workspace) const {
   count(Count::Calls);
+  check(views, stream);
   if (!selection_) return;
-  check_memory(views);
   if (workspace_bytes_ > 0) check_workspace(views, workspace);
-  if (has_loaded_indices_) {
-    check_indices_if_asked(*binding_.program, views, binding_.dyn, *device_, stream);
-  }
   selection_->pipeline->run(views, binding_.dyn, workspace.data, stream);
 }
 

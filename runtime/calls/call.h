@@ -22,6 +22,7 @@ class Call {
   size_t workspace_bytes() const { return workspace_bytes_; }
 
   // `arguments` are the ones that it was found by.
+  void check(std::span<const TensorView> arguments, Stream stream) const;
   void launch(std::span<const TensorView> arguments, Stream stream, Workspace workspace);
   void launch(std::span<const TensorView> arguments, Stream stream, Allocator& allocator);
 

@@ -6,6 +6,7 @@
 #include "runtime/calls/aliasing.h"
 #include "support/environment.h"
 #include "support/error.h"
+#include "support/ieee_arithmetic.h"
 #include "support/log.h"
 
 namespace isobit::runtime {
@@ -28,6 +29,7 @@ void check_indices_if_asked(const language::Program& program, std::span<const Te
                             std::span<const int64_t> dyn, Device& device, Stream stream) {
   if (!flag_variable("ISOBIT_CHECK_INDICES")) return;
   ISOBIT_ASSERT(installed);
+  const IeeeArithmetic ieee;
   if (device.is_capturing(stream)) {
     warn_once("ISOBIT_CHECK_INDICES", "ISOBIT_CHECK_INDICES can't check a call in a graph capture");
     return;

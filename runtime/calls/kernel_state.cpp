@@ -7,6 +7,7 @@
 #include "runtime/calls/call_log.h"
 #include "runtime/counters.h"
 #include "support/error.h"
+#include "support/ieee_arithmetic.h"
 #include "support/log.h"
 #include "support/text.h"
 
@@ -87,6 +88,7 @@ KernelState::KernelState(language::Definition definition, Bindings bindings,
       serial_(++kernels_made) {}
 
 Binding KernelState::bind(std::span<const TensorView> arguments) {
+  const IeeeArithmetic ieee;
   const Signature& signature = definition_.signature;
   check_count(signature, arguments.size());
   check_views(signature, arguments);

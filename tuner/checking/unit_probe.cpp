@@ -13,6 +13,7 @@
 #include "support/error.h"
 #include "support/float16.h"
 #include "support/float8.h"
+#include "support/ieee_arithmetic.h"
 
 namespace isobit::tuner {
 namespace {
@@ -159,6 +160,7 @@ std::array<int, kKinds> count_by_kind(std::span<const int> sums) {
 }  // namespace
 
 UnitProbe probe_unit(runtime::Device& device) {
+  const IeeeArithmetic ieee;
   std::array models = kModels;
   std::ranges::stable_partition(models, [&](auto model) { return model == device.target().unit; });
   UnitProbe probe{.exact_sums_agree = true, .fits = std::vector<ModelFit>(models.size())};

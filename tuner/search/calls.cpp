@@ -6,6 +6,7 @@
 #include "support/environment.h"
 #include "support/error.h"
 #include "support/fork_barrier.h"
+#include "support/ieee_arithmetic.h"
 #include "tuner/search/tasks.h"
 
 namespace isobit {
@@ -26,6 +27,7 @@ runtime::Binding bind_with_data(const Kernel& kernel, std::span<const TensorView
 Result tune(const Kernel& kernel, std::span<const TensorView> arguments,
             const TaskOptions& options) {
   const ForkBarrier barrier;
+  const IeeeArithmetic ieee;
   tuner::Workbench workbench(runtime::open_device(bind_with_data(kernel, arguments).device));
   return tuner::perform(Task::Tune, tuner::subject_of(kernel, arguments, workbench.device.target()),
                         options, workbench);
@@ -33,6 +35,7 @@ Result tune(const Kernel& kernel, std::span<const TensorView> arguments,
 
 void run_reference(const Kernel& kernel, std::span<const TensorView> arguments,
                    std::string_view target) {
+  const IeeeArithmetic ieee;
   const Signature& signature = kernel.signature();
   if (arguments.size() != signature.parameters.size()) {
     fail(ErrorKind::Argument, "{} takes {} tensors, outputs included, but got {}", signature.name,

@@ -12,6 +12,7 @@
 #include "support/files.h"
 #include "support/fork_barrier.h"
 #include "support/formats.h"
+#include "support/ieee_arithmetic.h"
 #include "support/text.h"
 #include "support/thread_pool.h"
 #include "tuner/cases/subject.h"
@@ -148,6 +149,7 @@ BundleSummary write_bundle(const std::string& path, const Workload& workload,
   }
   refuse_to_overwrite_newer(path);
   const ForkBarrier barrier;
+  const IeeeArithmetic ieee;
   Packer packer;
   for (const std::string& target : with_tuned_skus(targets)) {
     for (const Case& item : workload) {

@@ -7,6 +7,7 @@
 
 #include "cache/table.h"
 #include "support/fork_barrier.h"
+#include "support/ieee_arithmetic.h"
 #include "tuner/sweeps/worker.h"
 
 namespace isobit::tuner {
@@ -88,6 +89,7 @@ class Sweep {
 
 std::vector<Result> sweep(const Workload& workload, const SweepOptions& options,
                           const DeviceOpener& open) {
+  const IeeeArithmetic ieee;
   validate(workload);
   std::vector<DeviceId> devices = options.devices;
   if (devices.empty()) devices = {options.isolate ? probe_devices().front().id : best_device()};
