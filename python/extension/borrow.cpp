@@ -16,12 +16,15 @@ void append_bytes(std::string& key, const T* values, size_t count = 1) {
   key.append(reinterpret_cast<const char*>(values), count * sizeof(T));
 }
 
-// PyTorch may have put off the conjugation of a complex tensor, and so the negation of its
-// imaginary part. The strides of such a part are all even, and those of usual floats aren't.
-bool may_have_pending_sign(const DLTensor& tensor) {
-  if (tensor.dtype.code != kDLFloat) return tensor.dtype.code == kDLComplex;
-  return tensor.strides && std::all_of(tensor.strides, tensor.strides + tensor.ndim,
-                                       [](int64_t stride) { return stride % 2 == 0; });
+// PyTorch's table gives a tensor's address and no more. It may have put off a conjugation or a
+// negation, and the address of a view of no storage is its offset from null.
+bool may_not_be_its_bytes(nb::handle object, const Borrowed& borrowed) {
+  static const nb::handle is_negated = PyUnicode_InternFromString("is_neg");
+  static const nb::handle offset = PyUnicode_InternFromString("storage_offset");
+  const auto [code, bits, lanes] = borrowed.tensor.dtype;
+  return code == kDLComplex || object.attr(is_negated)().is(Py_True) ||
+         reinterpret_cast<uintptr_t>(borrowed.data()) ==
+             nb::cast<uintptr_t>(object.attr(offset)()) * (bits * lanes / 8);
 }
 
 }  // namespace
@@ -62,6 +65,8 @@ const DLPackExchangeAPI* Borrower::table_of(PyTypeObject* type) {
   while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
   const auto* table = reinterpret_cast<const DLPackExchangeAPI*>(header);
   if (table && !table->dltensor_from_py_object_no_sync) table = nullptr;
+  // Only PyTorch's tensors can be asked what a table leaves out.
+  if (!nb::hasattr(handle, "is_neg")) table = nullptr;
   types_.emplace(type, KnownType{nb::borrow(handle), table});
   return table;
 }
@@ -85,7 +90,7 @@ void Borrower::read_capsule(nb::handle object, Borrowed& borrowed) const {
   }
 }
 
-Borrowed Borrower::borrow(nb::handle object) {
+Borrowed Borrower::borrow(nb::handle object, Origin origin) {
   Borrowed borrowed;
   if (object.is_none()) return borrowed;
   borrowed.type = Py_TYPE(object.ptr());
@@ -94,16 +99,17 @@ Borrowed Borrower::borrow(nb::handle object) {
       borrowed.table->dltensor_from_py_object_no_sync(object.ptr(), &borrowed.tensor) != 0) {
     throw nb::python_error();
   }
-  // The table doesn't tell of a pending sign. The exporter does.
-  if (!borrowed.table || may_have_pending_sign(borrowed.tensor)) read_capsule(object, borrowed);
+  if (!borrowed.table || (origin == Origin::Caller && may_not_be_its_bytes(object, borrowed))) {
+    read_capsule(object, borrowed);
+  }
   if (!borrowed.tensor.data && std::ranges::count(borrowed.shape(), 0) == 0) {
     throw nb::value_error("it has no memory of its own");
   }
   return borrowed;
 }
 
-void Borrower::borrow_all(nb::handle tuple, std::vector<Borrowed>& into) {
-  for (nb::handle object : nb::borrow<nb::tuple>(tuple)) into.push_back(borrow(object));
+void Borrower::borrow_all(nb::handle tuple, Origin origin, std::vector<Borrowed>& into) {
+  for (nb::handle object : nb::borrow<nb::tuple>(tuple)) into.push_back(borrow(object, origin));
 }
 
 }  // namespace isobit::python

@@ -32,14 +32,18 @@ struct Borrowed {
   void append_layout(std::string& key) const;
 };
 
+// A tensor that was allocated for the call needs no checks.
+enum class Origin { Caller, Allocator };
+
 class Borrower {
  public:
-  // `exporter` serves the types that have no exchange table. It returns a DLPack capsule, and
-  // either None or the DLPack type code that stands in for the capsule's.
+  // `exporter` serves the types that have no exchange table, and judges the tensors that are in
+  // doubt. It returns a DLPack capsule, and either None or the DLPack type code that stands in for
+  // the capsule's.
   explicit Borrower(nb::callable exporter) : exporter_(std::move(exporter)) {}
 
-  Borrowed borrow(nb::handle object);
-  void borrow_all(nb::handle tuple, std::vector<Borrowed>& into);
+  Borrowed borrow(nb::handle object, Origin origin);
+  void borrow_all(nb::handle tuple, Origin origin, std::vector<Borrowed>& into);
 
  private:
   struct KnownType {

@@ -2,6 +2,9 @@
 
 #include <string>
 
+#include "isobit/arguments.h"
+#include "support/ieee_arithmetic.h"
+
 namespace isobit::python {
 namespace {
 
@@ -21,7 +24,7 @@ class FrameworkWorkspace final : public Allocator {
   void* workspace(size_t bytes, DeviceId) override {
     const nb::gil_scoped_acquire locked;
     tensor_ = plan_.workspace(bytes);
-    return borrower_.borrow(tensor_).data();
+    return borrower_.borrow(tensor_, Origin::Allocator).data();
   }
 
  private:
@@ -38,11 +41,11 @@ void* current_stream(const Plan& plan, const Borrowed& tensor) {
   return stream;
 }
 
-void launch(const Plan& plan, std::span<const TensorView> views, void* stream, Borrower& borrower) {
-  FrameworkWorkspace workspace(plan, borrower);
+template <typename Body>
+void with_callers_names(const Plan& plan, const Body& body) {
   try {
     const nb::gil_scoped_release unlocked;
-    plan.kernel->launch(views, stream, workspace);
+    body();
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::Argument) throw;
     const auto message = nb::steal(PyUnicode_FromFormat("%s", error.what()));
@@ -54,9 +57,11 @@ void launch(const Plan& plan, std::span<const TensorView> views, void* stream, B
 
 nb::object Dispatcher::find_plan(nb::handle planner, nb::handle options, const nb::args& tensors,
                                  Bound& bound) {
+  // Options are compared here, and a planner rounds a Python float such as `eps` to an f32.
+  const IeeeArithmetic ieee;
   nb::object key;
   try {
-    borrower_.borrow_all(tensors, bound.tensors);
+    borrower_.borrow_all(tensors, Origin::Caller, bound.tensors);
     std::string layouts;
     layouts.reserve(80 * bound.tensors.size());
     for (const Borrowed& tensor : bound.tensors) tensor.append_layout(layouts);
@@ -78,7 +83,7 @@ nb::object Dispatcher::find_plan(nb::handle planner, nb::handle options, const n
 
 void Dispatcher::complete(const Plan& plan, Bound& bound) {
   bound.allocated = plan.allocate();
-  borrower_.borrow_all(bound.allocated, bound.tensors);
+  borrower_.borrow_all(bound.allocated, Origin::Allocator, bound.tensors);
   bound.views = plan.views;
   for (size_t i = 0; i < bound.views.size(); ++i) {
     bound.views[i].data = bound.tensors.at(plan.sources[i]).data();
@@ -87,22 +92,35 @@ void Dispatcher::complete(const Plan& plan, Bound& bound) {
 
 Dispatcher::Bound Dispatcher::bind(const Plan& plan, const nb::tuple& tensors) {
   Bound bound;
-  borrower_.borrow_all(tensors, bound.tensors);
+  borrower_.borrow_all(tensors, Origin::Caller, bound.tensors);
   complete(plan, bound);
   return bound;
 }
 
-nb::object Dispatcher::call(nb::handle planner, nb::handle options, const nb::args& tensors) {
+template <typename Use>
+nb::object Dispatcher::follow_plan(nb::handle planner, nb::handle options, const nb::args& tensors,
+                                   const Use& use) {
   Bound bound;
   bound.tensors.reserve(2 * tensors.size());
   const nb::object found = find_plan(planner, options, tensors, bound);
   const Plan& plan = *nb::inst_ptr<Plan>(found);
   complete(plan, bound);
-  if (plan.kernel) {
-    void* stream = current_stream(plan, bound.tensors[plan.sources.front()]);
-    launch(plan, bound.views, stream, borrower_);
-  }
+  if (plan.kernel)
+    use(plan, bound.views, current_stream(plan, bound.tensors[plan.sources.front()]));
   return bound.allocated;
+}
+
+nb::object Dispatcher::call(nb::handle planner, nb::handle options, const nb::args& tensors) {
+  return follow_plan(planner, options, tensors, [&](const Plan& plan, auto& views, void* stream) {
+    FrameworkWorkspace workspace(plan, borrower_);
+    with_callers_names(plan, [&] { plan.kernel->launch(views, stream, workspace); });
+  });
+}
+
+void Dispatcher::check(nb::handle planner, nb::handle options, const nb::args& tensors) {
+  follow_plan(planner, options, tensors, [](const Plan& plan, auto& views, void* stream) {
+    with_callers_names(plan, [&] { check_arguments(*plan.kernel, views, stream); });
+  });
 }
 
 }  // namespace isobit::python

@@ -30,6 +30,8 @@ class Dispatcher {
   // Runs planner(options, *tensors), which returns a Plan, unless it has already done so for equal
   // options and layouts. Then launches the plan, and returns what it allocated.
   nb::object call(nb::handle planner, nb::handle options, const nb::args& tensors);
+  // Throws what call() would, and launches nothing.
+  void check(nb::handle planner, nb::handle options, const nb::args& tensors);
   void forget_plans() { plans_.clear(); }
 
   // A call's arguments, alive for as long as this is.
@@ -45,6 +47,9 @@ class Dispatcher {
  private:
   nb::object find_plan(nb::handle planner, nb::handle options, const nb::args& tensors,
                        Bound& bound);
+  template <typename Use>
+  nb::object follow_plan(nb::handle planner, nb::handle options, const nb::args& tensors,
+                         const Use& use);
   void complete(const Plan& plan, Bound& bound);
 
   Borrower borrower_;

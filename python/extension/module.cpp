@@ -37,6 +37,13 @@ void translate_error(const std::exception_ptr& thrown, void* compile_error) {
   }
 }
 
+// A comment in a kernel's file need not be UTF-8.
+nb::str to_str(std::string_view text) {
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace");
+  if (!decoded) throw nb::python_error();
+  return nb::steal<nb::str>(decoded);
+}
+
 DType dtype_named(const std::string& name) {
   if (const auto dtype = parse_dtype(name)) return *dtype;
   throw Error(ErrorKind::Argument, "'" + name + "' is not a dtype that isobit has");
@@ -99,10 +106,12 @@ void bind_kernel(nb::module_& module) {
                     return Kernel::from_source(text, name);
                   })
       .def_static("load", &Kernel::load)
+      .def_static("load",
+                  [](const nb::bytes& path) { return Kernel::load({path.c_str(), path.size()}); })
       .def_static("shipped_names", &Kernel::shipped_names)
-      .def_prop_ro("source", &Kernel::source)
+      .def_prop_ro("source", [](const Kernel& self) { return to_str(self.source()); })
       .def_prop_ro("name", [](const Kernel& self) { return self.signature().name; })
-      .def_prop_ro("declaration", [](const Kernel& self) { return self.signature().text; })
+      .def_prop_ro("declaration", [](const Kernel& self) { return to_str(self.signature().text); })
       .def_prop_ro("parameters", [](const Kernel& self) { return self.signature().parameters; })
       .def("with_bindings", &with_bindings)
       .def("outputs", [](const Kernel& self, const std::vector<TensorView>& inputs) {
@@ -152,9 +161,12 @@ void bind_dispatcher(nb::module_& module) {
   nb::class_<Dispatcher>(module, "Dispatcher")
       .def(nb::init<nb::callable>())
       .def("call", &Dispatcher::call, "planner"_a, "options"_a.none(), "tensors"_a)
+      .def("check", &Dispatcher::check, "planner"_a, "options"_a.none(), "tensors"_a)
       .def("forget_plans", &Dispatcher::forget_plans)
-      .def("layout", [](Dispatcher& self,
-                        nb::handle tensor) { return layout_of(self.borrower().borrow(tensor)); })
+      .def("layout",
+           [](Dispatcher& self, nb::handle tensor) {
+             return layout_of(self.borrower().borrow(tensor, Origin::Caller));
+           })
       .def("reference", &reference)
       .def("tune", &tune_plan);
 }

@@ -23,6 +23,12 @@ DTYPES = (
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 BY_FRAMEWORK_NAME = {dtype.framework_name: dtype for dtype in DTYPES}
 BY_DLPACK = {(dtype.dlpack_code, dtype.bits, 1): dtype for dtype in DTYPES}
+# DLPack's codes for all the floats of one byte, of which kernels take the ones above.
+FLOAT8_CODES = {
+    **{each.framework_name: each.dlpack_code for each in DTYPES if "float8" in each.framework_name},
+    "float8_e5m2fnuz": 13,
+    "float8_e8m0fnu": 14,
+}
 
 FLOATS = ("bf16", "f16", "f32")
 INDICES = ("i32", "i64")

@@ -45,7 +45,13 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def export(self, tensor: Tensor) -> tuple[object, int | None]:
-        """A DLPack capsule, made with no wait, and the type code that stands in for its own."""
+        """A DLPack capsule, made with no wait, and the type code that stands in for its own.
+
+        It refuses a tensor whose bytes aren't its values.
+        """
+
+    def check_type(self, kind: type[Tensor]) -> None:  # noqa: B027
+        """Refuses a subclass whose bytes need not be its values."""
 
     def strides(self, tensor: Tensor, exported: Sequence[int]) -> Shape:
         return tuple(exported)
@@ -76,7 +82,19 @@ class _Torch(Framework):
             raise BufferError("its conjugation is pending; pass its .resolve_conj()")
         if tensor.is_neg():
             raise BufferError("its negation is pending; pass its .resolve_neg()")
-        return self._module.utils.dlpack.to_dlpack(tensor), None
+        if tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.element_size():
+            raise BufferError("it has no memory of its own")
+        # Older releases refuse to export the 8-bit floats, so they travel as bytes.
+        code = _dtypes.FLOAT8_CODES.get(str(tensor.dtype).removeprefix("torch."))
+        carrier = tensor if code is None else tensor.view(self._module.uint8)
+        return self._module.utils.dlpack.to_dlpack(carrier), code
+
+    def check_type(self, kind: type[Tensor]) -> None:
+        if kind.__torch_dispatch__ is not self._module.Tensor.__torch_dispatch__:
+            raise TypeError(
+                f"it is {kind.__name__}, which gives its bytes a meaning of its own through "
+                "__torch_dispatch__; pass a plain tensor"
+            )
 
     def dtype(self, framework_name: str) -> Any:
         return getattr(self._module, framework_name)
@@ -113,6 +131,11 @@ class _Torch(Framework):
 
 class _NumPy(Framework):
     def export(self, tensor: Tensor) -> tuple[object, int | None]:
+        if not tensor.dtype.isnative:
+            raise BufferError("its bytes are swapped; pass it in the machine's byte order")
+        masked = sys.modules.get("numpy.ma")
+        if masked and isinstance(tensor, masked.MaskedArray) and masked.is_masked(tensor):
+            raise BufferError("some of its elements are masked; pass its .filled()")
         # DLPack refuses ml_dtypes' types, so they travel as unsigned integers.
         if tensor.dtype.type.__module__ == "ml_dtypes":
             known = _dtypes.BY_FRAMEWORK_NAME.get(tensor.dtype.name)
@@ -183,17 +206,3 @@ def framework_of(tensor: Tensor) -> Framework:
 
 def export(tensor: Tensor) -> tuple[object, int | None]:
     return framework_of(tensor).export(tensor)
-
-
-def is_traced(tensor: Tensor) -> bool:
-    """Whether torch.compile, torch.export or a dispatch mode watches what is done to this."""
-    torch = sys.modules.get("torch")
-    if torch is None or not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()):
-        return False
-    return isinstance(tensor, torch.Tensor)
-
-
-def traced_ops() -> Any:
-    import isobit.torch_ops
-
-    return isobit.torch_ops.NAMESPACE

@@ -1,15 +1,19 @@
 """Kernels that the caller writes, or takes from those that isobit ships."""
 
 import functools
+import json
 import operator
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from isobit import _core
-from isobit._frameworks import Tensor
+from isobit import _core, _dtypes
+from isobit._frameworks import Tensor, compact_strides
 from isobit._options import values_of
 from isobit._planning import Call, Layout, TuningResult, dispatch
+from isobit._schemas import define
+from isobit._tracing import is_traced, refuse_traced_numbers, traced_ops
 
 Bindings = tuple[tuple[str, int | str], ...]
 
@@ -55,6 +59,8 @@ class Kernel:
 
     def __call__(self, *inputs: Tensor, out: Any = None, **bindings: Any) -> Any:
         tensors = self._tensors(inputs, out)
+        if tensors and is_traced(tensors[0]):
+            return _result(self._run_traced(None, bindings, tensors), out)
         return _result(dispatch(self._plan, self._bindings(bindings), *tensors), out)
 
     def reference(self, *inputs: Tensor, out: Any = None, target: str = "", **bindings: Any) -> Any:
@@ -62,10 +68,12 @@ class Kernel:
 
         `dot` rounds as on `target`, such as "sm_90a"; by default, as on the tensors' device.
         """
-        call, kernel, arguments = self._bind(self._bindings(bindings), self._tensors(inputs, out))
+        tensors = self._tensors(inputs, out)
         if not isinstance(target, str):
-            call.fail(f"target must be a name such as 'sm_90a', not {target!r}")
-        return _result(call.reference(kernel, arguments, target), out)
+            Call(self.name).fail(f"target must be a name such as 'sm_90a', not {target!r}")
+        if tensors and is_traced(tensors[0]):
+            return _result(self._run_traced(target, bindings, tensors), out)
+        return _result(self._run(target, self._bindings(bindings), tensors), out)
 
     def tune(self, *inputs: Tensor, out: Any = None, **bindings: Any) -> TuningResult:
         """Finds the fastest schedule for calls like this one and stores it. Writes no tensor."""
@@ -111,6 +119,41 @@ class Kernel:
         call, kernel, arguments = self._bind(bindings, tensors)
         return call.plan(kernel, arguments)
 
+    def _run(
+        self, target: str | None, bindings: Bindings, tensors: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        """Launches the kernel, or interprets it if there is a target."""
+        if target is None:
+            return dispatch(self._plan, bindings, *tensors)
+        call, kernel, arguments = self._bind(bindings, tensors)
+        return call.reference(kernel, arguments, target)
+
+    def _run_traced(
+        self, target: str | None, bindings: dict[str, Any], tensors: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        """`_run` as a custom operation. It holds the kernel's text, so a saved trace is whole."""
+        torch = sys.modules["torch"]
+        if torch.compiler.is_dynamo_compiling():
+            # Between two graphs instead, so that they needn't be compiled for each batch size.
+            run: Callable[..., tuple[Tensor, ...]] = torch.compiler.disable(Kernel._run)
+            return run(self, target, self._bindings(bindings), tensors)
+        read: list[Tensor] = []
+        written: list[Tensor] = []
+        for parameter, tensor in zip(self._parameters, tensors, strict=False):
+            if not isinstance(tensor, torch.Tensor):
+                Call(self.name).fail(f"{parameter.name} can't be used: it is no tensor of PyTorch")
+            (written if parameter.is_written else read).append(tensor)
+        refuse_traced_numbers(self.name, "a keyword", bindings.values())
+        description = (self.source, self.name, json.dumps(self._bindings(bindings)), target)
+        if written:
+            return tuple(traced_ops().kernel_in_place(*description, read, written))
+        return tuple(traced_ops().kernel(*description, read))
+
+    def _in_order(self, read: Sequence[Tensor], written: Sequence[Tensor]) -> list[Tensor]:
+        groups = iter(read), iter(written)
+        given = self._parameters[: len(read) + len(written)]
+        return [next(groups[parameter.is_written]) for parameter in given]
+
 
 def _size_or_dtype(value: Any) -> int | str:
     try:
@@ -132,9 +175,58 @@ def kernel(source: str, name: str | None = None) -> Kernel:
         raise ValueError(f"source must be kernel text in a str, not {type(source).__name__}")
     if not isinstance(name, str | None):
         raise ValueError(f"name must be a kernel's name in a str, not {type(name).__name__}")
-    return Kernel(_core.Kernel.from_source(source, name or ""))
+    # Text that was read with errors="surrogateescape" may hold what no encoding has.
+    return Kernel(_core.Kernel.from_source(source.encode(errors="replace").decode(), name or ""))
 
 
 def load(name_or_path: str | os.PathLike[str]) -> Kernel:
     """A shipped kernel by its name, or one from a file, as "path.kern" or "path.kern:name"."""
-    return Kernel(_core.Kernel.load(os.fspath(name_or_path)))
+    return Kernel(_core.Kernel.load(os.fsencode(name_or_path)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _recorded(source: str, name: str, bindings: str) -> tuple[Kernel, Bindings]:
+    return kernel(source, name), tuple(map(tuple, json.loads(bindings)))
+
+
+def _replay(
+    source: str,
+    name: str,
+    bindings: str,
+    target: str | None,
+    read: Sequence[Tensor],
+    written: Sequence[Tensor] = (),
+) -> list[Tensor]:
+    recorded, values = _recorded(source, name, bindings)
+    return list(recorded._run(target, values, recorded._in_order(read, written)))
+
+
+def _fake_outputs(
+    source: str,
+    name: str,
+    bindings: str,
+    _: str | None,
+    read: Sequence[Tensor],
+    written: Sequence[Tensor] = (),
+) -> list[Tensor]:
+    recorded, values = _recorded(source, name, bindings)
+    tensors, views = recorded._in_order(read, written), []
+    if len(tensors) == len(recorded._parameters):
+        return []
+    for tensor in tensors:
+        shape = [int(size) for size in tensor.shape]  # A symbolic size is fixed here.
+        views.append(
+            _core.View(str(_size_or_dtype(tensor.dtype)), "cpu", shape, compact_strides(shape))
+        )
+    torch = sys.modules["torch"]
+    return [
+        tensors[0].new_empty(
+            each.shape, dtype=getattr(torch, _dtypes.BY_NAME[each.dtype].framework_name)
+        )
+        for each in recorded._bound(values).outputs(views)
+    ]
+
+
+_RECORD = "str source, str name, str bindings, str? target, Tensor[] read"
+define(f"kernel({_RECORD}) -> Tensor[]", _replay, _fake_outputs)
+define(f"kernel_in_place({_RECORD}, Tensor(a!)[] written) -> Tensor[]", _replay, _fake_outputs)

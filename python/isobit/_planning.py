@@ -19,6 +19,8 @@ from isobit._frameworks import Shape, Tensor, compact_strides
 
 _dispatcher = _core.Dispatcher(_frameworks.export)
 dispatch = _dispatcher.call
+# Raises what `dispatch` would, and writes nothing.
+check_dispatch = _dispatcher.check
 
 
 class Layout(NamedTuple):
@@ -130,6 +132,7 @@ class Call:
             )
         try:
             framework = _frameworks.framework_of(value)
+            framework.check_type(type(value))
             dlpack_dtype, device, shape, strides, read_only = _dispatcher.layout(value)
         except (TypeError, ValueError, BufferError, RuntimeError) as error:
             self.fail(f"{name} can't be used: {str(error).splitlines()[0]}")

@@ -91,6 +91,20 @@ def test_more_buffers_than_a_launch_holds():
     assert_gathered(rows, indices, blanks)
 
 
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda rows, buffer: (rows.half(), buffer), r"dtype mismatch: rows\[17\]"),
+        (lambda rows, buffer: (buffer[:2], buffer), r"overlaps.*rows\[17\]"),
+    ],
+)
+def test_a_scatter_that_is_refused_in_a_later_launch_writes_nothing(spoil, message):
+    pairs = [(randn(2, 2), torch.zeros_like(randn(3, 2))) for _ in range(17)]
+    with launches(0), pytest.raises(ValueError, match=message):
+        ops.scatter_rows(tensor([2, 0]), (None, None), *pairs[:16], spoil(*pairs[16]))
+    assert not any(buffer.any() for _, buffer in pairs)
+
+
 def test_gathered_rows_are_new_storage():
     buffer = randn(4, 8)
     original = buffer.clone()
@@ -186,6 +200,7 @@ WRONG = {
     "indices can't be used": lambda: ops.gather_rows([0, 1], X),
     r"buffers\[1\] is bf16\[\]": lambda: ops.gather_rows(AT, X, X[0, 0]),
     r"buffers\[0\] can't be used": lambda: ops.gather_rows(AT, "rows"),
+    r"buffers\[64\] can't be used": lambda: ops.gather_rows(AT, *[None] * 64, "rows"),
     "conjugation": lambda: ops.gather_rows(AT, tensor([1j, 2j]).conj()),
     "negation": lambda: ops.gather_rows(AT, tensor([1j, 2j]).conj().imag),
     "topk_p can't be used": lambda: ops.gather_spec_extras(AT, None, I, O, H),

@@ -1,6 +1,7 @@
 """Kernels that the caller writes, and the frameworks whose tensors they take."""
 
 import copy
+import os
 import pickle
 import weakref
 
@@ -49,6 +50,16 @@ def test_a_kernel_can_be_copied_and_pickled(clone):
     x = tensor([1.0, -3.0])
     clone(isobit.kernel(SOURCE, "double"))(x)
     assert x.tolist() == [2.0, -6.0]
+
+
+def test_a_file_with_latin_1_in_its_comments_and_its_name_is_like_any_other(tmp_path):
+    path = tmp_path / os.fsdecode(b"caf\xe9.kern")
+    path.write_bytes(b"# caf\xe9\nkernel k(inout x: f32[N]) {  # \xb5s\n x[n] = 2 * x[n] }")
+    loaded, x = isobit.load(path), tensor([1.0])
+    escaped = isobit.kernel(path.read_text("utf-8", "surrogateescape"))
+    for each in (copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded)), escaped):
+        each(x)
+    assert x.tolist() == [8.0]
 
 
 def test_a_name_or_a_target_that_is_not_text_is_named():

@@ -3,8 +3,9 @@
 from typing import Protocol
 
 from isobit import _core
-from isobit._frameworks import Tensor, is_traced, traced_ops
+from isobit._frameworks import Tensor
 from isobit._planning import Call, dispatch, merge_axes
+from isobit._tracing import is_traced, traced_ops
 from isobit.ops._text import row_axes, variant
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from isobit import _core
 from isobit._dtypes import FLOATS
-from isobit._frameworks import Tensor, is_traced, traced_ops
+from isobit._frameworks import Tensor
 from isobit._planning import Call, Layout, dispatch, merge_axes
+from isobit._tracing import is_traced, traced_ops
 from isobit.ops._text import row_axes, variant
 
 # Each takes `eps` or None, and then its operation's tensors.

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from isobit import _core
 from isobit._dtypes import INDICES
-from isobit._frameworks import Tensor, is_traced, traced_ops
-from isobit._planning import Call, Layout, dispatch, merge_axes
+from isobit._frameworks import Tensor
+from isobit._planning import Call, Layout, check_dispatch, dispatch, merge_axes
+from isobit._tracing import is_traced, traced_ops
 from isobit.ops._text import as_copyable, axes, numbered, printed, shipped
 
 _SPEC_EXTRAS = ("topk_p", "topk_index", "output_tokens", "hidden_states")
@@ -18,12 +19,9 @@ _MOST_PAIRS = 16
 
 def gather_rows(indices: Tensor, *buffers: Tensor | None) -> tuple[Tensor, ...]:
     """`buffer[indices]` for each buffer, and None for None. An index out of range gives zeros."""
-    if len(buffers) > _MOST_BUFFERS:
-        first, rest = buffers[:_MOST_BUFFERS], buffers[_MOST_BUFFERS:]
-        return gather_rows(indices, *first) + gather_rows(indices, *rest)
     if is_traced(indices):
         return _traced_gather(indices, buffers)
-    return dispatch(plan_gather, None, indices, *buffers)
+    return launch_gathers(indices, buffers)
 
 
 def gather_spec_extras(
@@ -43,18 +41,37 @@ def gather_spec_extras(
 
 def scatter_rows(indices: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:
     """`buffer[indices] = rows` for each (rows, buffer). Of repeated indices, the last wins."""
-    tensors: list[Tensor] = []
     for number, pair in enumerate(pairs):
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise ValueError(f"scatter_rows: pairs[{number}] must be a tuple (rows, buffer)")
-        if pair[0] is not None or pair[1] is not None:
-            tensors += pair
-    for start in range(0, len(tensors), 2 * _MOST_PAIRS):
-        some = tensors[start : start + 2 * _MOST_PAIRS]
-        if is_traced(indices):
-            traced_ops().scatter_rows(indices, some[0::2], some[1::2])
-        else:
-            dispatch(plan_scatter, None, indices, *some)
+    if not is_traced(indices):
+        launch_scatters(indices, pairs)
+    elif present := [pair for pair in pairs if _is_present(pair)]:
+        traced_ops().scatter_rows(indices, *map(list, zip(*present, strict=True)))
+
+
+def launch_gathers(indices: Tensor, buffers: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    rows = dispatch(_plan_gather, 0, indices, *buffers[:_MOST_BUFFERS])
+    for first in range(_MOST_BUFFERS, len(buffers), _MOST_BUFFERS):
+        rows += dispatch(_plan_gather, first, indices, *buffers[first : first + _MOST_BUFFERS])
+    return rows
+
+
+def launch_scatters(indices: Tensor, pairs: Sequence[Sequence[Tensor]]) -> None:
+    numbers = [number for number, pair in enumerate(pairs) if _is_present(pair)]
+    launches = []
+    for start in range(0, len(numbers), _MOST_PAIRS):
+        some = tuple(numbers[start : start + _MOST_PAIRS])
+        launches.append((some, indices, *[tensor for number in some for tensor in pairs[number]]))
+    # A call that is refused has written nothing.
+    for launch in launches[1:]:
+        check_dispatch(_plan_scatter, *launch)
+    for launch in launches:
+        dispatch(_plan_scatter, *launch)
+
+
+def _is_present(pair: Sequence[Tensor]) -> bool:
+    return pair[0] is not None or pair[1] is not None
 
 
 def _traced_gather(indices: Tensor, buffers: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
@@ -162,10 +179,10 @@ def _gather(call: Call, indices: Layout, buffers: Sequence[Layout | None]) -> _c
     return call.plan(_gather_kernel(indices, copies) if copies else None, arguments)
 
 
-def plan_gather(_: None, indices_value: Tensor, *values: Tensor | None) -> _core.Plan:
+def _plan_gather(first: int, indices_value: Tensor, *values: Tensor | None) -> _core.Plan:
     call = Call("gather_rows")
     indices = _indices(call, indices_value)
-    buffers = [call.optional(f"buffers[{i}]", value) for i, value in enumerate(values)]
+    buffers = [call.optional(f"buffers[{i}]", value) for i, value in enumerate(values, first)]
     return _gather(call, indices, buffers)
 
 
@@ -176,13 +193,13 @@ def _plan_spec_extras(_: None, indices_value: Tensor, *values: Tensor | None) ->
     return _gather(call, indices, [*required, call.optional(_SPEC_EXTRAS[3], values[3])])
 
 
-def plan_scatter(_: None, indices_value: Tensor, *values: Tensor) -> _core.Plan:
+def _plan_scatter(numbers: Sequence[int], indices_value: Tensor, *values: Tensor) -> _core.Plan:
     call = Call("scatter_rows")
     indices = _indices(call, indices_value)
     copies = []
-    for i in range(len(values) // 2):
-        rows = call.tensor(f"rows[{i}]", values[2 * i])
-        buffer = call.tensor(f"buffers[{i}]", values[2 * i + 1], written=True)
+    for i, number in enumerate(numbers):
+        rows = call.tensor(f"rows[{number}]", values[2 * i])
+        buffer = call.tensor(f"buffers[{number}]", values[2 * i + 1], written=True)
         call.require_like(rows, _rows_shape(call, indices, buffer), buffer)
         copies.append(_Copy(buffer, rows))
     indices, copies = _merged(indices, copies)

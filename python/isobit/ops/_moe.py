@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from isobit import _core
 from isobit._dtypes import FLOATS, INDICES
-from isobit._frameworks import Tensor, is_traced, traced_ops
+from isobit._frameworks import Tensor
 from isobit._options import Keywords, Value, name_in, to_words, values_of
 from isobit._planning import Call, Layout, dispatch
+from isobit._tracing import is_traced, traced_ops
 from isobit.ops._text import printed
 
 _CODES = ("e4m3", "e4m3fnuz")

@@ -4,8 +4,9 @@ import operator
 from collections.abc import Sequence
 
 from isobit import _core
-from isobit._frameworks import Shape, Tensor, is_traced, traced_ops
+from isobit._frameworks import Shape, Tensor
 from isobit._planning import Call, Layout, dispatch
+from isobit._tracing import is_traced, traced_ops
 from isobit.ops._text import as_copyable, axes, printed
 
 # Rows a multiple of this many bytes apart fall on the same memory channels of some GPUs.

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from isobit import _core
 from isobit._dtypes import FLOATS
-from isobit._frameworks import Tensor, is_traced, traced_ops
+from isobit._frameworks import Tensor
 from isobit._options import Keywords, name_in, to_words, values_of
 from isobit._planning import Call, dispatch, merge_axes
+from isobit._tracing import is_traced, traced_ops
 from isobit.ops._text import row_axes
 
 _LARGEST_F32 = 3.4028234e38

@@ -33,8 +33,7 @@ def _define_decode(name: str, tensors: str, fake: Callable[..., Sequence[Tensor]
 
 
 def _scatter(indices: Tensor, rows: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
-    tensors = [tensor for pair in zip(rows, buffers, strict=True) for tensor in pair]
-    dispatch(_gather.plan_scatter, None, indices, *tensors)
+    _gather.launch_scatters(indices, list(zip(rows, buffers, strict=True)))
 
 
 def _experts(out: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
@@ -73,7 +72,7 @@ define_in_place(
 )
 define(
     "gather_rows(Tensor indices, Tensor[] buffers) -> Tensor[]",
-    lambda indices, buffers: list(dispatch(_gather.plan_gather, None, indices, *buffers)),
+    lambda indices, buffers: list(_gather.launch_gathers(indices, buffers)),
     lambda indices, buffers: [each.new_empty(indices.shape + each.shape[1:]) for each in buffers],
 )
 define_in_place("scatter_rows(Tensor indices, Tensor[] rows, Tensor(a!)[] buffers)", _scatter)
