@@ -143,9 +143,9 @@ isobit_status isobit_kernel_outputs(const isobit_kernel* kernel, const isobit_te
 isobit_status isobit_kernel_prepare(const isobit_kernel* kernel, const isobit_tensor* arguments,
                                     size_t count, size_t* workspace_bytes);
 
-/* Enqueues the kernel on a CUstream or a hipStream_t; the host runs it at once. It compiles if need
- * be, never waits for the device, and is safe in graph capture. The workspace is on the arguments'
- * device and aligned to 16 bytes; calls that may run at the same time need one each. */
+/* Enqueues the kernel on a CUstream or a hipStream_t; the host runs it at once. It is safe in graph
+ * capture. A call that isn't prepared compiles and loads code, which may wait for the device. The
+ * workspace is on the arguments' device, aligned to 16 bytes; concurrent calls need one each. */
 isobit_status isobit_kernel_launch(const isobit_kernel* kernel, const isobit_tensor* arguments,
                                    size_t count, void* stream, void* workspace,
                                    size_t workspace_bytes);

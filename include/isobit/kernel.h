@@ -89,8 +89,8 @@ class Kernel {
   // prepare(arguments).workspace_bytes, as cheap as a launch once the call has been seen.
   size_t workspace_bytes(std::span<const TensorView> arguments) const;
 
-  // Enqueues the kernel on a CUstream or hipStream_t; the host runs it at once. It never waits for
-  // the device, and is safe in graph capture. A repeated call takes no lock and allocates nothing.
+  // Enqueues the kernel on a CUstream or hipStream_t; the host runs it at once. It is safe in graph
+  // capture. Loading code may wait for the device; a repeated call never waits, locks or allocates.
   void launch(std::span<const TensorView> arguments, void* stream = nullptr,
               Workspace workspace = {}) const;
   // The same, with the workspace from `allocator`, and the outputs too if they are left out.
