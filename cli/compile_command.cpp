@@ -1,4 +1,4 @@
-// isobit compile: shows any stage of a compilation, for any target, with no GPU.
+// isobit compile: shows any form that a kernel takes as it is compiled, for any target, with no GPU.
 
 #include <unistd.h>
 
@@ -61,12 +61,12 @@ ExitStatus run_compile(const Arguments& arguments) {
 
 const Registration kCompile(
     {"compile",
-     "Print any stage of a kernel's compilation; it needs no GPU",
+     "Print any form that a kernel takes as it is compiled; it needs no GPU",
      {{"KERNEL", "", "A shipped kernel, or path.kern[:name]", Option::Required},
       {"--set", "NAME=VALUE", "A size or a dtype; dyn sizes default to 128", Option::Any},
       {"--target", "NAME",
        "sm_90a, gfx942, host, ..., or a SKU such as sm_90a-132 (the best device's)"},
-      {"--emit", "STAGE",
+      {"--emit", "FORM",
        "ir (the default), mlir, source, llvm, ptx, cubin or hsaco; or report, for the launches, "
        "the workspace and the missed fusions"},
       {"--out", "PATH", "Write to a file"},

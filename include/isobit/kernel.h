@@ -47,7 +47,7 @@ struct CallPlan {
   std::string origin;  // Of the schedule: "forced", "tuned", "bundle", "shipped" or "default".
 };
 
-// The stages of a compilation. A Report tells of the launches, the workspace and missed fusions.
+// The forms that a kernel takes as it is compiled. A Report tells of the launches, the workspace and missed fusions.
 enum class Emit { Ir, Mlir, Source, Llvm, Ptx, Cubin, Hsaco, Report };
 
 // Reads "ir", "mlir" and so on, in any letter case.
@@ -96,7 +96,7 @@ class Kernel {
   // The same, with the workspace from `allocator`, and the outputs too if they are left out.
   void launch(std::span<const TensorView> arguments, void* stream, Allocator& allocator) const;
 
-  // One stage of each launch that has that stage, for a target such as "sm_90a", "gfx942" or
+  // One form of each launch that has that form, for a target such as "sm_90a", "gfx942" or
   // "host". It needs no GPU. Tensors are taken to be compact, and dyn sizes left out to be 128.
   std::vector<Artifact> compile(const Bindings& bindings, std::string_view target, Emit emit) const;
 

@@ -15,7 +15,7 @@ constexpr size_t kMostPlans = 1 << 14;
 // the kernel is enqueued.
 class FrameworkWorkspace final : public Allocator {
  public:
-  FrameworkWorkspace(const Plan& plan, Borrower& borrower) : plan_(plan), borrower_(borrower) {}
+  FrameworkWorkspace(const DispatchPlan& plan, Borrower& borrower) : plan_(plan), borrower_(borrower) {}
 
   void* output(int, const TensorView&) override {
     throw Error(ErrorKind::Internal, "a plan left out an output");
@@ -28,12 +28,12 @@ class FrameworkWorkspace final : public Allocator {
   }
 
  private:
-  const Plan& plan_;
+  const DispatchPlan& plan_;
   Borrower& borrower_;
   nb::object tensor_;
 };
 
-void* current_stream(const Plan& plan, const Borrowed& tensor) {
+void* current_stream(const DispatchPlan& plan, const Borrowed& tensor) {
   if (!tensor.table) return reinterpret_cast<void*>(nb::cast<uintptr_t>(plan.stream()));
   void* stream = nullptr;
   const auto [type, id] = tensor.tensor.device;
@@ -42,7 +42,7 @@ void* current_stream(const Plan& plan, const Borrowed& tensor) {
 }
 
 template <typename Body>
-void with_callers_names(const Plan& plan, const Body& body) {
+void with_callers_names(const DispatchPlan& plan, const Body& body) {
   try {
     const nb::gil_scoped_release unlocked;
     body();
@@ -81,7 +81,7 @@ nb::object Dispatcher::find_plan(nb::handle planner, nb::handle options, const n
   return plan;
 }
 
-void Dispatcher::complete(const Plan& plan, Bound& bound) {
+void Dispatcher::complete(const DispatchPlan& plan, Bound& bound) {
   bound.allocated = plan.allocate();
   borrower_.borrow_all(bound.allocated, Origin::Allocator, bound.tensors);
   bound.views = plan.views;
@@ -90,7 +90,7 @@ void Dispatcher::complete(const Plan& plan, Bound& bound) {
   }
 }
 
-Dispatcher::Bound Dispatcher::bind(const Plan& plan, const nb::tuple& tensors) {
+Dispatcher::Bound Dispatcher::bind(const DispatchPlan& plan, const nb::tuple& tensors) {
   Bound bound;
   borrower_.borrow_all(tensors, Origin::Caller, bound.tensors);
   complete(plan, bound);
@@ -103,7 +103,7 @@ nb::object Dispatcher::follow_plan(nb::handle planner, nb::handle options, const
   Bound bound;
   bound.tensors.reserve(2 * tensors.size());
   const nb::object found = find_plan(planner, options, tensors, bound);
-  const Plan& plan = *nb::inst_ptr<Plan>(found);
+  const DispatchPlan& plan = *nb::inst_ptr<DispatchPlan>(found);
   complete(plan, bound);
   if (plan.kernel)
     use(plan, bound.views, current_stream(plan, bound.tensors[plan.sources.front()]));
@@ -111,14 +111,14 @@ nb::object Dispatcher::follow_plan(nb::handle planner, nb::handle options, const
 }
 
 nb::object Dispatcher::call(nb::handle planner, nb::handle options, const nb::args& tensors) {
-  return follow_plan(planner, options, tensors, [&](const Plan& plan, auto& views, void* stream) {
+  return follow_plan(planner, options, tensors, [&](const DispatchPlan& plan, auto& views, void* stream) {
     FrameworkWorkspace workspace(plan, borrower_);
     with_callers_names(plan, [&] { plan.kernel->launch(views, stream, workspace); });
   });
 }
 
 void Dispatcher::check(nb::handle planner, nb::handle options, const nb::args& tensors) {
-  follow_plan(planner, options, tensors, [](const Plan& plan, auto& views, void* stream) {
+  follow_plan(planner, options, tensors, [](const DispatchPlan& plan, auto& views, void* stream) {
     with_callers_names(plan, [&] { check_arguments(*plan.kernel, views, stream); });
   });
 }

@@ -12,7 +12,7 @@
 
 namespace isobit::python {
 
-struct Plan {
+struct DispatchPlan {
   std::optional<Kernel> kernel;   // None if there is nothing to compute.
   std::vector<TensorView> views;  // The kernel's arguments, without their data.
   // Whose data each view has: positions among the call's tensors, followed by the allocated ones.
@@ -27,7 +27,7 @@ class Dispatcher {
  public:
   explicit Dispatcher(nb::callable exporter) : borrower_(std::move(exporter)) {}
 
-  // Runs planner(options, *tensors), which returns a Plan, unless it has already done so for equal
+  // Runs planner(options, *tensors), which returns a DispatchPlan, unless it has already done so for equal
   // options and layouts. Then launches the plan, and returns what it allocated.
   nb::object call(nb::handle planner, nb::handle options, const nb::args& tensors);
   // Throws what call() would, and launches nothing.
@@ -41,7 +41,7 @@ class Dispatcher {
     std::vector<TensorView> views;
   };
 
-  Bound bind(const Plan& plan, const nb::tuple& tensors);
+  Bound bind(const DispatchPlan& plan, const nb::tuple& tensors);
   Borrower& borrower() { return borrower_; }
 
  private:
@@ -50,7 +50,7 @@ class Dispatcher {
   template <typename Use>
   nb::object follow_plan(nb::handle planner, nb::handle options, const nb::args& tensors,
                          const Use& use);
-  void complete(const Plan& plan, Bound& bound);
+  void complete(const DispatchPlan& plan, Bound& bound);
 
   Borrower borrower_;
   nb::dict plans_;

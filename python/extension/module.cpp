@@ -119,7 +119,7 @@ void bind_kernel(nb::module_& module) {
       });
 }
 
-nb::object reference(Dispatcher& dispatcher, const Plan& plan, const nb::tuple& tensors,
+nb::object reference(Dispatcher& dispatcher, const DispatchPlan& plan, const nb::tuple& tensors,
                      std::string_view target) {
   const Dispatcher::Bound bound = dispatcher.bind(plan, tensors);
   {
@@ -129,7 +129,7 @@ nb::object reference(Dispatcher& dispatcher, const Plan& plan, const nb::tuple& 
   return bound.allocated;
 }
 
-nb::dict tune_plan(Dispatcher& dispatcher, const Plan& plan, const nb::tuple& tensors) {
+nb::dict tune_plan(Dispatcher& dispatcher, const DispatchPlan& plan, const nb::tuple& tensors) {
   const Dispatcher::Bound bound = dispatcher.bind(plan, tensors);
   const Result result = [&] {
     const nb::gil_scoped_release unlocked;
@@ -152,7 +152,7 @@ nb::dict tune_plan(Dispatcher& dispatcher, const Plan& plan, const nb::tuple& te
 }
 
 void bind_dispatcher(nb::module_& module) {
-  nb::class_<Plan>(module, "Plan")
+  nb::class_<DispatchPlan>(module, "DispatchPlan")
       .def(nb::init<std::optional<Kernel>, std::vector<TensorView>, std::vector<int>, nb::callable,
                     nb::callable, nb::callable, nb::callable>(),
            "kernel"_a.none(), "views"_a, "sources"_a, "allocate"_a, "workspace"_a, "stream"_a,

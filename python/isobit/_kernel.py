@@ -115,7 +115,7 @@ class Kernel:
             ]
         return call, kernel, arguments
 
-    def _plan(self, bindings: Bindings, *tensors: Tensor) -> _core.Plan:
+    def _plan(self, bindings: Bindings, *tensors: Tensor) -> _core.DispatchPlan:
         call, kernel, arguments = self._bind(bindings, tensors)
         return call.plan(kernel, arguments)
 

@@ -212,7 +212,7 @@ class Call:
         except ValueError as error:
             self.fail(f"{tensor.name}: {error}")
 
-    def plan(self, kernel: _core.Kernel | None, arguments: Sequence[Layout]) -> _core.Plan:
+    def plan(self, kernel: _core.Kernel | None, arguments: Sequence[Layout]) -> _core.DispatchPlan:
         plan = self._plan(kernel, arguments)
         results = _tuned.get()
         if results is not None and kernel and all(all(each.shape) for each in arguments):
@@ -235,8 +235,8 @@ class Call:
             self.fail("no argument shows the framework and the device; pass the outputs as out=")
         return self._first[2]
 
-    def _plan(self, kernel: _core.Kernel | None, arguments: Sequence[Layout]) -> _core.Plan:
-        return _core.Plan(
+    def _plan(self, kernel: _core.Kernel | None, arguments: Sequence[Layout]) -> _core.DispatchPlan:
+        return _core.DispatchPlan(
             kernel,
             [self.view(tensor) for tensor in arguments],
             [tensor.source for tensor in arguments],

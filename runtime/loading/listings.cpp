@@ -19,7 +19,7 @@ struct EmitInfo {
   std::string_view name;
   std::string_view suffix;
   std::optional<codegen::Listing> listing;
-  std::optional<Vendor> vendor;  // The only one that has this stage.
+  std::optional<Vendor> vendor;  // The only one that has this form.
 };
 
 // In the order of Emit.
@@ -58,7 +58,7 @@ Emit parse_emit(std::string_view text) {
     if (kEmits[i].name == lowercase(text)) return static_cast<Emit>(i);
     known += fmt::format("{}{}", i == 0 ? "" : ", ", kEmits[i].name);
   }
-  fail(ErrorKind::Argument, "'{}' is not a stage to emit; use one of {}", text, known);
+  fail(ErrorKind::Argument, "'{}' is not a form to emit; use one of {}", text, known);
 }
 
 namespace runtime {
@@ -67,7 +67,7 @@ std::vector<Artifact> emit_steps(const codegen::Executable& executable, const Ta
                                  Emit emit) {
   const EmitInfo& info = kEmits.at(static_cast<int>(emit));
   if (info.vendor && info.vendor != target.vendor) {
-    fail(ErrorKind::Argument, "{} has no {} stage; choose {} target", target.name, info.name,
+    fail(ErrorKind::Argument, "{} has no {} form; choose {} target", target.name, info.name,
          info.vendor == Vendor::Amd ? "an AMD" : "an NVIDIA");
   }
   std::vector<Artifact> artifacts(executable.steps.size());
@@ -78,7 +78,7 @@ std::vector<Artifact> emit_steps(const codegen::Executable& executable, const Ta
   std::erase_if(artifacts, [](const Artifact& artifact) { return artifact.bytes.empty(); });
   if (artifacts.empty()) {
     fail(ErrorKind::Argument,
-         "{} has no {} stage on {}: only `dot` on a matrix unit has source, and only the rest has "
+         "{} has no {} form on {}: only `dot` on a matrix unit has source, and only the rest has "
          "mlir and llvm",
          executable.program.name, info.name, target.name);
   }

@@ -202,7 +202,7 @@ TEST_F(KernelApi, EmitsStagesWithNoGpu) {
   EXPECT_THAT(emit("host", "ir"), StartsWith("kernel silu_and_mul"));
   EXPECT_THAT(emit("sm_80-56", "PTX"), HasSubstr(".target sm_80"));
   EXPECT_THAT([&] { emit("host", "ptx"); }, fails_with(ErrorKind::Argument, "an NVIDIA target"));
-  EXPECT_THAT([&] { emit("sm_80", "source"); }, fails_with(ErrorKind::Argument, "no source stage"));
+  EXPECT_THAT([&] { emit("sm_80", "source"); }, fails_with(ErrorKind::Argument, "no source form"));
   EXPECT_THAT([&] { emit("sm_80", "sass"); }, fails_with(ErrorKind::Argument, "ir, mlir"));
 
   EXPECT_THAT([&] { codegen::run_ptxas("/bin/true", "", find_target("sm_80")); },

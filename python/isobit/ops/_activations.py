@@ -55,7 +55,7 @@ def fused_gate_sigmoid_mul_add(
     return final
 
 
-def plan_gated(name: str, x_value: Tensor, out_value: Tensor | None) -> _core.Plan:
+def plan_gated(name: str, x_value: Tensor, out_value: Tensor | None) -> _core.DispatchPlan:
     call = Call(name)
     x = call.rows("x", x_value)
     if x.shape[-1] % 2:
@@ -67,7 +67,7 @@ def plan_gated(name: str, x_value: Tensor, out_value: Tensor | None) -> _core.Pl
     return call.plan(variant(name, **row_axes(x.rank - 1)), [x, out])
 
 
-def plan_sigmoid_mul(_: None, x_value: Tensor, gate_value: Tensor) -> _core.Plan:
+def plan_sigmoid_mul(_: None, x_value: Tensor, gate_value: Tensor) -> _core.DispatchPlan:
     call = Call("sigmoid_mul")
     if getattr(gate_value, "ndim", 2) not in (2, 3):
         call.fail(f"gate must be 2D or 3D, but its shape is {list(gate_value.shape)}")
@@ -85,7 +85,7 @@ def plan_sigmoid_mul(_: None, x_value: Tensor, gate_value: Tensor) -> _core.Plan
     return call.plan(variant("sigmoid_mul"), views)
 
 
-def plan_gate_add(_: None, *values: Tensor) -> _core.Plan:
+def plan_gate_add(_: None, *values: Tensor) -> _core.DispatchPlan:
     call = Call("fused_gate_sigmoid_mul_add")
     hidden = call.rows("hidden", values[0])
     weight, shared = call.tensor("gate_weight", values[1]), call.tensor("shared", values[2])

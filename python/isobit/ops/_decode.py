@@ -12,7 +12,7 @@ from isobit._tracing import is_traced, traced_ops
 from isobit.ops._text import row_axes, variant
 
 # Each takes `eps` or None, and then its operation's tensors.
-Planner = Callable[..., _core.Plan]
+Planner = Callable[..., _core.DispatchPlan]
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
@@ -99,7 +99,7 @@ class _RowCall(Call):
     def add_output(self, name: str, *row: int) -> None:
         self._arguments.append(self.allocate(name, (*self._leading, *row), self.first))
 
-    def finish(self, name: str, row_size: str = "T", **constants: float) -> _core.Plan:
+    def finish(self, name: str, row_size: str = "T", **constants: float) -> _core.DispatchPlan:
         rows = [each for each in self._arguments if each.name not in self._weights]
         merged = merge_axes(len(self._leading), *((each, 0) for each in rows))
         leading = merged[0].rank - (self.first.rank - len(self._leading))
@@ -107,7 +107,7 @@ class _RowCall(Call):
         kernel = variant(name, **constants, **row_axes(leading, row_size))
         return self.plan(kernel, [views.get(each.name, each) for each in self._arguments])
 
-    def finish_with_eps(self, name: str, eps: Any) -> _core.Plan:
+    def finish_with_eps(self, name: str, eps: Any) -> _core.DispatchPlan:
         """With a constant in place of the kernel's tensor `eps`."""
         if not isinstance(eps, numbers.Real) or not 0 <= float(eps) <= 1:
             self.fail(f"eps must be a number from 0 to 1, not {eps!r}")
@@ -126,7 +126,7 @@ class _RowCall(Call):
         return tensor
 
 
-def _plan_rms_norm(eps: float, x: Tensor, weight: Tensor) -> _core.Plan:
+def _plan_rms_norm(eps: float, x: Tensor, weight: Tensor) -> _core.DispatchPlan:
     call = _RowCall("rms_norm", "x", x, 1)
     width = call.first.shape[-1]
     call.add_weight("weight", weight, width)
@@ -134,7 +134,7 @@ def _plan_rms_norm(eps: float, x: Tensor, weight: Tensor) -> _core.Plan:
     return call.finish_with_eps("rms_norm", eps)
 
 
-def _plan_add_rms_norm(eps: float, x: Tensor, residual: Tensor, weight: Tensor) -> _core.Plan:
+def _plan_add_rms_norm(eps: float, x: Tensor, residual: Tensor, weight: Tensor) -> _core.DispatchPlan:
     call = _RowCall("add_rms_norm", "x", x, 1)
     width = call.first.shape[-1]
     call.add("residual", residual, width)
@@ -146,7 +146,7 @@ def _plan_add_rms_norm(eps: float, x: Tensor, residual: Tensor, weight: Tensor) 
 
 def _plan_rope(
     eps: float | None, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *weights: Tensor
-) -> _core.Plan:
+) -> _core.DispatchPlan:
     kernel = "qk_norm_rope" if weights else "rope"
     call = _RowCall(kernel, "q", q, 2)
     heads, width = call.first.shape[-2:]
@@ -162,7 +162,7 @@ def _plan_rope(
     return call.finish_with_eps(kernel, eps) if weights else call.finish(kernel)
 
 
-def _plan_attention(_: None, q: Tensor, *values: Tensor) -> _core.Plan:
+def _plan_attention(_: None, q: Tensor, *values: Tensor) -> _core.DispatchPlan:
     k_new, v_new, k_cache, v_cache, mask = values
     call = _RowCall("decode_attention", "q", q, 2)
     heads, width = call.first.shape[-2:]
@@ -177,7 +177,7 @@ def _plan_attention(_: None, q: Tensor, *values: Tensor) -> _core.Plan:
     return call.finish("decode_attention")
 
 
-def _plan_linear(_: None, x: Tensor, weight: Tensor, residual: Tensor | None) -> _core.Plan:
+def _plan_linear(_: None, x: Tensor, weight: Tensor, residual: Tensor | None) -> _core.DispatchPlan:
     call = _RowCall("linear", "x", x, 1)
     width = call.add_weight("weight", weight, None, call.first.shape[-1]).shape[0]
     if residual is None:
@@ -188,7 +188,7 @@ def _plan_linear(_: None, x: Tensor, weight: Tensor, residual: Tensor | None) ->
     return call.finish("gemm" if residual is None else "gemm_add", "M")
 
 
-def _plan_mlp(_: None, x: Tensor, w1: Tensor, w2: Tensor, residual: Tensor) -> _core.Plan:
+def _plan_mlp(_: None, x: Tensor, w1: Tensor, w2: Tensor, residual: Tensor) -> _core.DispatchPlan:
     call = _RowCall("swiglu_mlp", "x", x, 1)
     width = call.first.shape[-1]
     gate_up = call.add_weight("w1", w1, None, width)

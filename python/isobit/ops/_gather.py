@@ -166,7 +166,7 @@ def _scatter_kernel(indices: Layout, copies: Sequence[_Copy]) -> _core.Kernel:
     return printed(f"kernel scatter_rows({declaration}, {parameters}) {{\n{body}}}\n")
 
 
-def _gather(call: Call, indices: Layout, buffers: Sequence[Layout | None]) -> _core.Plan:
+def _gather(call: Call, indices: Layout, buffers: Sequence[Layout | None]) -> _core.DispatchPlan:
     copies = []
     for buffer in buffers:
         if buffer is None:
@@ -179,21 +179,21 @@ def _gather(call: Call, indices: Layout, buffers: Sequence[Layout | None]) -> _c
     return call.plan(_gather_kernel(indices, copies) if copies else None, arguments)
 
 
-def _plan_gather(first: int, indices_value: Tensor, *values: Tensor | None) -> _core.Plan:
+def _plan_gather(first: int, indices_value: Tensor, *values: Tensor | None) -> _core.DispatchPlan:
     call = Call("gather_rows")
     indices = _indices(call, indices_value)
     buffers = [call.optional(f"buffers[{i}]", value) for i, value in enumerate(values, first)]
     return _gather(call, indices, buffers)
 
 
-def _plan_spec_extras(_: None, indices_value: Tensor, *values: Tensor | None) -> _core.Plan:
+def _plan_spec_extras(_: None, indices_value: Tensor, *values: Tensor | None) -> _core.DispatchPlan:
     call = Call("gather_spec_extras")
     indices = _indices(call, indices_value)
     required = map(call.tensor, _SPEC_EXTRAS[:3], values[:3])
     return _gather(call, indices, [*required, call.optional(_SPEC_EXTRAS[3], values[3])])
 
 
-def _plan_scatter(numbers: Sequence[int], indices_value: Tensor, *values: Tensor) -> _core.Plan:
+def _plan_scatter(numbers: Sequence[int], indices_value: Tensor, *values: Tensor) -> _core.DispatchPlan:
     call = Call("scatter_rows")
     indices = _indices(call, indices_value)
     copies = []

@@ -224,7 +224,7 @@ def _split_activation(name: str) -> tuple[str, dict[str, Value]]:
 
 def plan_experts(
     settings: tuple[object, bool, int, object, Keywords], *values: Tensor | None
-) -> _core.Plan:
+) -> _core.DispatchPlan:
     given_activation, weight_on_input, global_experts, block_shape, keywords = settings
     call = Call("fused_experts")
     try:

@@ -77,7 +77,7 @@ def _kernel(x: Layout, y: Layout) -> _core.Kernel:
     return printed(f"kernel pad{signature} {{\n  y{at} = {value}\n}}\n", **sizes)
 
 
-def plan_pad(shape: Shape, x_value: Tensor) -> _core.Plan:
+def plan_pad(shape: Shape, x_value: Tensor) -> _core.DispatchPlan:
     call = Call("pad")
     x = call.tensor("x", x_value)
     if len(shape) != x.rank or any(map(operator.lt, shape, x.shape)):

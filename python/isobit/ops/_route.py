@@ -93,7 +93,7 @@ def _kernel(options: _Options, has_bias: bool, leading_axes: int) -> _core.Kerne
 
 def plan_route(
     values: tuple[Any, ...], logits_value: Tensor, bias_value: Tensor | None
-) -> _core.Plan:
+) -> _core.DispatchPlan:
     call, options = Call("route"), _Options(*values)
     logits, bias = call.rows("logits", logits_value), call.optional("bias", bias_value)
     if logits.shape[-1] == 0:
