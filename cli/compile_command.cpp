@@ -1,4 +1,5 @@
-// isobit compile: shows any form that a kernel takes as it is compiled, for any target, with no GPU.
+// isobit compile: shows any form that a kernel takes as it is compiled, for any target, with no
+// GPU.
 
 #include <unistd.h>
 

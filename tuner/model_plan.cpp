@@ -10,6 +10,7 @@
 #include "isobit/moe.h"
 #include "isobit/tuning.h"
 #include "support/error.h"
+#include "support/ieee_arithmetic.h"
 
 namespace isobit {
 namespace {
@@ -231,6 +232,7 @@ std::vector<std::string> notes_of(const Model& model, const ModelOptions& option
 }  // namespace
 
 ModelPlan plan_model(const std::string& path, const ModelOptions& options) {
+  const IeeeArithmetic ieee;
   if (std::min(options.tensor_parallel, options.expert_parallel) < 1) {
     fail(ErrorKind::Argument, "a parallel size must be 1 or more");
   }

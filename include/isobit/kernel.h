@@ -47,7 +47,8 @@ struct CallPlan {
   std::string origin;  // Of the schedule: "forced", "tuned", "bundle", "shipped" or "default".
 };
 
-// The forms that a kernel takes as it is compiled. A Report tells of the launches, the workspace and missed fusions.
+// The forms that a kernel takes as it is compiled. A Report tells of the launches, the workspace
+// and missed fusions.
 enum class Emit { Ir, Mlir, Source, Llvm, Ptx, Cubin, Hsaco, Report };
 
 // Reads "ir", "mlir" and so on, in any letter case.

@@ -15,7 +15,8 @@ constexpr size_t kMostPlans = 1 << 14;
 // the kernel is enqueued.
 class FrameworkWorkspace final : public Allocator {
  public:
-  FrameworkWorkspace(const DispatchPlan& plan, Borrower& borrower) : plan_(plan), borrower_(borrower) {}
+  FrameworkWorkspace(const DispatchPlan& plan, Borrower& borrower)
+      : plan_(plan), borrower_(borrower) {}
 
   void* output(int, const TensorView&) override {
     throw Error(ErrorKind::Internal, "a plan left out an output");
@@ -111,10 +112,11 @@ nb::object Dispatcher::follow_plan(nb::handle planner, nb::handle options, const
 }
 
 nb::object Dispatcher::call(nb::handle planner, nb::handle options, const nb::args& tensors) {
-  return follow_plan(planner, options, tensors, [&](const DispatchPlan& plan, auto& views, void* stream) {
-    FrameworkWorkspace workspace(plan, borrower_);
-    with_callers_names(plan, [&] { plan.kernel->launch(views, stream, workspace); });
-  });
+  return follow_plan(
+      planner, options, tensors, [&](const DispatchPlan& plan, auto& views, void* stream) {
+        FrameworkWorkspace workspace(plan, borrower_);
+        with_callers_names(plan, [&] { plan.kernel->launch(views, stream, workspace); });
+      });
 }
 
 void Dispatcher::check(nb::handle planner, nb::handle options, const nb::args& tensors) {

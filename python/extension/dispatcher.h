@@ -27,8 +27,8 @@ class Dispatcher {
  public:
   explicit Dispatcher(nb::callable exporter) : borrower_(std::move(exporter)) {}
 
-  // Runs planner(options, *tensors), which returns a DispatchPlan, unless it has already done so for equal
-  // options and layouts. Then launches the plan, and returns what it allocated.
+  // Runs planner(options, *tensors), which returns a DispatchPlan, unless it has already done so
+  // for equal options and layouts. Then launches the plan, and returns what it allocated.
   nb::object call(nb::handle planner, nb::handle options, const nb::args& tensors);
   // Throws what call() would, and launches nothing.
   void check(nb::handle planner, nb::handle options, const nb::args& tensors);

@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "dispatcher.h"
 #include "isobit/moe.h"
@@ -17,6 +18,7 @@
 #include "isobit/system.h"
 #include "isobit/tuning.h"
 #include "models.h"
+#include "support/ieee_arithmetic.h"
 
 namespace isobit::python {
 namespace {
@@ -199,7 +201,17 @@ void bind_sources(nb::module_& module) {
   module.def("with_options", &with_options);
 }
 
+// As an i32, since no float could leave the guard's scope unchanged in every mode.
+int32_t f32_bits(double value) {
+  const IeeeArithmetic ieee;
+  // The compiler must not move the rounding out of that scope.
+  const volatile double given = value;
+  const volatile auto bits = std::bit_cast<int32_t>(static_cast<float>(given));
+  return bits;
+}
+
 void bind_system(nb::module_& module) {
+  module.def("f32_bits", &f32_bits);
   module.def("version", &version);
   module.def("prometheus_stats", &prometheus_stats, "The counters in Prometheus' text format.");
   module.def("set_launch_overlap", &set_launch_overlap, "enabled"_a,

@@ -133,7 +133,8 @@ TEST_F(Cuda, GpusGetTheTargetOfTheirGeneration) {
     if (device.id.kind == DeviceKind::Cuda) found.push_back(device.sku + " " + device.matrix_unit);
   }
   EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("Future (sm_130) is unknown"));
-  EXPECT_THAT(found, ElementsAre("sm_90a-114 hopper", "sm_86-114 ampere", "sm_80-114 portable", "sm_100-114 blackwell", "sm_100-114 blackwell"));
+  EXPECT_THAT(found, ElementsAre("sm_90a-114 hopper", "sm_86-114 ampere", "sm_80-114 portable",
+                                 "sm_100-114 blackwell", "sm_100-114 blackwell"));
   EXPECT_EQ(runtime::open_device(kHopper).info().driver, "CUDA 12.4");
   EXPECT_EQ(runtime::open_device(kHopper).info().l2_bytes, 50 << 20);
   EXPECT_EQ(runtime::open_device(kHopper).info().bytes_per_microsecond, 3'352'320);

@@ -33,7 +33,8 @@ struct CUgraphExec_st {};
 
 namespace {
 
-CUctx_st gpus[] = {{"Hopper", 9, 0}, {"Orin", 8, 7}, {"Future", 13, 0}, {"Turing", 7, 5}, {"B200", 10, 0}, {"B300", 10, 3}};
+CUctx_st gpus[] = {{"Hopper", 9, 0}, {"Orin", 8, 7},  {"Future", 13, 0},
+                   {"Turing", 7, 5}, {"B200", 10, 0}, {"B300", 10, 3}};
 // The driver assembles for the very GPU, and its cubin starts with that one's name.
 const std::string kAssembledFor = "\177ELF for ";
 constexpr int kSharedBytes = 227 << 10;
@@ -223,7 +224,8 @@ CUresult cuLinkCreate(unsigned count, CUjit_option* options, void**, CUlinkState
 }
 CUresult cuLinkAddData(CUlinkState link, CUjitInputType type, void* data, size_t bytes, const char*,
                        unsigned, CUjit_option*, void**) {
-  link->cubin = (kAssembledFor + contexts.back()->name + "\n").append(static_cast<char*>(data), bytes);
+  link->cubin =
+      (kAssembledFor + contexts.back()->name + "\n").append(static_cast<char*>(data), bytes);
   return valid_if(type == CU_JIT_INPUT_PTX && link->cubin.ends_with('\0'));
 }
 CUresult cuLinkComplete(CUlinkState link, void** cubin, size_t* bytes) {

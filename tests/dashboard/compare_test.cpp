@@ -171,8 +171,12 @@ json old_run(const std::vector<std::pair<std::string, double>>& entries) {
 
 TEST_F(Compare, TheAggregatesOfOldFilesAreNoBenchmarks) {
   const auto repeated = [](double spread) {
-    return old_run({{"b", 100 - spread}, {"b", 100}, {"b", 100 + spread}, {"b_mean", 100},
-                    {"b_stddev", spread}, {"b_max", 100 + spread}});
+    return old_run({{"b", 100 - spread},
+                    {"b", 100},
+                    {"b", 100 + spread},
+                    {"b_mean", 100},
+                    {"b_stddev", spread},
+                    {"b_max", 100 + spread}});
   };
   const Comparison noisier = compare(repeated(1), repeated(20));
   EXPECT_FALSE(noisier.regressed());
@@ -182,7 +186,9 @@ TEST_F(Compare, TheAggregatesOfOldFilesAreNoBenchmarks) {
   EXPECT_EQ(verdict(repeated(1), summary), Verdict::Unchanged);
   EXPECT_EQ(verdict(summary, old_run({{"b_mean", 200}, {"b_stddev", 1}})), Verdict::Slower);
   // Nothing here was repeated, so these are what their authors called them.
-  const auto named = [](double time) { return old_run({{"a", 1}, {"a_mean", time}, {"c_stddev", 1}}); };
+  const auto named = [](double time) {
+    return old_run({{"a", 1}, {"a_mean", time}, {"c_stddev", 1}});
+  };
   EXPECT_THAT(to_markdown(compare(named(1), named(2))), HasSubstr("1 slower, 2 unchanged"));
 }
 

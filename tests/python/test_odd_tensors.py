@@ -11,7 +11,7 @@ import torch
 from helpers import DEVICE, assert_same_bits, launches, randn, tensor
 
 import isobit
-from isobit import ops
+from isobit import edge, ops
 
 COPY = isobit.kernel("kernel copy<F>(x: F[dyn T, D]) -> (y: F[T, D]) { y[t, d] = x[t, d] }")
 
@@ -135,3 +135,12 @@ def test_a_python_float_is_rounded_to_nearest_in_any_mode():
     with toward_zero():
         weights, _ = ops.route(logits, 1, scale=0.1)
     assert_same_bits(weights, tensor([[0.1]]))
+
+
+def test_a_decode_step_that_is_made_under_flush_to_zero_keeps_its_eps():
+    config = edge.DecodeStepConfig(16, 1, 2, 1, 8, 16, 8, rms_norm_eps=3e-40)
+    module, (x, *rest) = edge.DecodeStep(config), edge.example_inputs(config, 2)
+    with flush_to_zero():
+        step = module.jit()
+    inputs = (x * 1e-30, *rest)
+    assert_same_bits(step.reference(*inputs)[1], module.jit().reference(*inputs)[1])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from isobit import _core
 from isobit._kernel import load
 from isobit.edge._inputs import check_inputs, input_names
 
@@ -53,7 +54,9 @@ class JittedStep:
         self._layers = [_weights_of(layer) for layer in module.layers]
         self._norm = module.norm.detach()
         self._head = module.lm_head.weight.detach()
-        self._eps = self._head.new_tensor(self.config.rms_norm_eps, dtype=torch.float32)
+        # PyTorch would round it in the thread's floating-point mode.
+        eps = _core.f32_bits(self.config.rms_norm_eps)
+        self._eps = self._head.new_tensor(eps, dtype=torch.int32).view(torch.float32)
 
     def __call__(
         self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, *caches: Tensor

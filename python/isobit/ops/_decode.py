@@ -134,7 +134,9 @@ def _plan_rms_norm(eps: float, x: Tensor, weight: Tensor) -> _core.DispatchPlan:
     return call.finish_with_eps("rms_norm", eps)
 
 
-def _plan_add_rms_norm(eps: float, x: Tensor, residual: Tensor, weight: Tensor) -> _core.DispatchPlan:
+def _plan_add_rms_norm(
+    eps: float, x: Tensor, residual: Tensor, weight: Tensor
+) -> _core.DispatchPlan:
     call = _RowCall("add_rms_norm", "x", x, 1)
     width = call.first.shape[-1]
     call.add("residual", residual, width)

@@ -193,7 +193,9 @@ def _plan_spec_extras(_: None, indices_value: Tensor, *values: Tensor | None) ->
     return _gather(call, indices, [*required, call.optional(_SPEC_EXTRAS[3], values[3])])
 
 
-def _plan_scatter(numbers: Sequence[int], indices_value: Tensor, *values: Tensor) -> _core.DispatchPlan:
+def _plan_scatter(
+    numbers: Sequence[int], indices_value: Tensor, *values: Tensor
+) -> _core.DispatchPlan:
     call = Call("scatter_rows")
     indices = _indices(call, indices_value)
     copies = []
