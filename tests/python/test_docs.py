@@ -11,6 +11,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 import yaml
@@ -21,7 +22,7 @@ import isobit
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])}
-BLOCK = re.compile(r"^```(\w*)(.*)\n((?s:.*?))^```$", re.M)
+BLOCK = re.compile(r"^ *```(\w*)(.*)\n((?s:.*?))^ *```$", re.M)
 SHOWN_OUTPUT = ("", "text")
 
 
@@ -64,7 +65,7 @@ def run_workflow(text):
 def blocks_of(page):
     for language, words, text in BLOCK.findall(PAGES[page].read_text("utf-8")):
         if language not in SHOWN_OUTPUT:
-            yield language, dict(word.split("=") for word in shlex.split(words)), text
+            yield language, dict(word.split("=") for word in shlex.split(words)), dedent(text)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(blocks_of(page))])
