@@ -3,10 +3,13 @@
 #include <algorithm>
 
 #include "isobit/tensor.h"
+#include "language/builtins.h"
 #include "language/library.h"
 #include "language/limits.h"
 #include "language/options.h"
+#include "language/precedence.h"
 #include "language/resolve.h"
+#include "language/spelling.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -69,6 +72,12 @@ Inliner::Inliner(const Source& source, const Variant& variant, KernelSyntax& pla
   for (const Identifier& name : base_.generics) {
     mention(name);
     generics_.insert(name.text);
+  }
+  for (const Setting& option : base_.options) {
+    for_each_part(option.value, [&](const Expr& part) {
+      if (part.kind != Expr::Binary || part.text != "|") return;
+      for (const Expr& choice : part.operands) choices_.insert(choice.text);
+    });
   }
   for (const FunctionSyntax& function : base_.functions) {
     const bool is_new = functions_.emplace(function.name.text, &function).second;
@@ -229,9 +238,24 @@ Expr Inliner::conditional(const Expr& expr, const Scope& scope) {
 
 Expr Inliner::operation(const Expr& expr, const Scope& scope) {
   Expr result = copy(expr, scope, operands_of(expr, scope));
-  if (const auto decided = decide(result)) return chosen_bool(*decided, result.span);
+  if (const auto decided = decide(result)) {
+    if (precedence_of(expr.text) == Compare) {
+      for (const Expr& operand : result.operands) check_choice(operand, scope);
+    }
+    return chosen_bool(*decided, result.span);
+  }
   result.is_chosen = expr.kind == Expr::Unary && result.operands[0].is_chosen;
   return result;
+}
+
+// An option that is compared with a misspelt name would otherwise just differ from it.
+void Inliner::check_choice(const Expr& name, const Scope& scope) const {
+  if (name.kind != Expr::Name || name.is_chosen || choices_.contains(name.text)) return;
+  if (generics_.contains(name.text) || dtype_named(name.text)) return;
+  if (find_builtin(name.text) || find_function(*scope.library, name.text).function) return;
+  fail_at(source_, name.span, fmt::format("no option can be `{}`", name.text),
+          suggest(name.text, {choices_.begin(), choices_.end()},
+                  "compare it with one of its choices, a function or a type"));
 }
 
 Expr Inliner::reduction(const Expr& expr, const Scope& scope) {
@@ -371,6 +395,7 @@ Inliner::Meaning Inliner::local(const LetSyntax& let, const Scope& scope) {
   if (let.parameters.empty()) return shared(let.name.text, expand(let.body, scope));
   Scope inner = scope.inner();
   std::vector<Identifier> own;
+  own.reserve(let.parameters.size());
   for (const Identifier& name : let.parameters) own.push_back(bind_index(name, inner));
   Expr body = expand(let.body, inner);
   indices_.resize(indices_.size() - own.size());
@@ -389,6 +414,7 @@ Inliner::Meaning Inliner::shared(const std::string& name, Expr value) {
 // Returns its element at the former.
 Expr Inliner::name_in_kernel(const std::string& name, std::vector<Identifier> indices, Expr value) {
   const Span span = value.span;
+  spend(indices_.size(), span);
   std::set<std::string_view> used;
   for_each_part(value, [&](const Expr& part) {
     if (part.kind == Expr::Name) used.insert(part.text);
@@ -416,8 +442,12 @@ Expr Inliner::name_in_kernel(const std::string& name, std::vector<Identifier> in
 Identifier Inliner::bind_index(const Identifier& name, Scope& scope) {
   Identifier bound{name.text, scope.place(name.span)};
   if (!scope.is_inlined && kernel_.names.contains(name.text)) already_defined(name, scope);
-  const bool clashes = declared_.contains(name.text) || std::ranges::count(indices_, name.text) > 0;
-  if (scope.is_inlined && clashes) bound.text = unused_name(name.text);
+  if (scope.is_inlined) {
+    spend(indices_.size(), bound.span);
+    if (declared_.contains(name.text) || std::ranges::count(indices_, name.text) > 0) {
+      bound.text = unused_name(name.text);
+    }
+  }
   // The scope outlives `name`, but not this copy of its text.
   const std::string& key = *mentioned_.insert(name.text).first;
   scope.names[key] = {.value = {Expr::Name, bound.text, bound.span}};

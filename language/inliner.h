@@ -78,6 +78,7 @@ class Inliner {
   std::vector<Expr> operands_of(const Expr& expr, const Scope& scope);
   Expr conditional(const Expr& expr, const Scope& scope);
   Expr operation(const Expr& expr, const Scope& scope);
+  void check_choice(const Expr& name, const Scope& scope) const;
   Expr reduction(const Expr& expr, const Scope& scope);
   Expr read(const Expr& expr, const Scope& scope);
   Expr substitute(const Meaning& meaning, const Expr& use, const Scope& scope);
@@ -104,6 +105,7 @@ class Inliner {
   Scope kernel_;
   std::map<std::string_view, const FunctionSyntax*> functions_;  // Those of the kernel's body.
   std::set<std::string_view> generics_;
+  std::set<std::string_view> choices_;  // The names in the options' lists, as in a | b.
   std::map<std::string_view, bool> optional_;
   std::set<std::string, std::less<>> declared_;  // Sizes, types, tensors, and the lets so far.
   std::set<std::string> mentioned_;              // Every name in the kernel, new ones included.

@@ -132,6 +132,7 @@ Expr OptionCheck::value_of(const Identifier& option, const Expr& usual, const Ex
   const bool is_name = given.kind == Expr::Name;
   if (names.size() > 1) {
     std::vector<std::string_view> texts;
+    texts.reserve(names.size());
     for (const Expr* name : names) texts.push_back(name->text);
     const bool is_own = is_name && is_function(*names.front()) && callee_of(given).library == &own;
     if (is_own) return chosen(given);

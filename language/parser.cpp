@@ -159,6 +159,7 @@ class Parser {
       kernel.options.push_back(setting(kOptionForm));
       kernel.options.back().is_let = is_let;
     }
+    check_count(source_, kernel.options.size(), kMaxParameters, kernel.name.span, "options");
     for (bool more = accept("requires"); more; more = accept(",") || accept("requires")) {
       kernel.requirements.push_back(expression());
     }

@@ -11,7 +11,6 @@ namespace isobit::templates {
 namespace {
 
 constexpr std::string_view kSuffix = ".kern";
-constexpr std::string_view kActivationSuffix = "_and_mul";
 
 std::vector<std::string_view> names_in(std::string_view folder) {
   std::vector<std::string_view> names;
@@ -52,19 +51,6 @@ std::vector<std::string_view> functions_names() { return names_in("functions/");
 
 std::optional<std::string_view> functions_source(std::string_view name) {
   return source_in("functions/", name);
-}
-
-std::vector<std::string_view> activation_names() {
-  std::vector<std::string_view> names;
-  for (const std::string_view name : kernel_names()) {
-    if (!name.ends_with(kActivationSuffix)) continue;
-    names.push_back(name.substr(0, name.size() - kActivationSuffix.size()));
-  }
-  return names;
-}
-
-std::optional<std::string_view> activation_source(std::string_view name) {
-  return kernel_source(std::string(name).append(kActivationSuffix));
 }
 
 }  // namespace isobit::templates

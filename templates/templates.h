@@ -20,8 +20,4 @@ std::optional<std::string_view> kernel_source(std::string_view name);
 std::vector<std::string_view> functions_names();
 std::optional<std::string_view> functions_source(std::string_view name);
 
-// An activation NAME is the shipped kernel NAME_and_mul. docs/operations.md gives its form.
-std::vector<std::string_view> activation_names();
-std::optional<std::string_view> activation_source(std::string_view name);
-
 }  // namespace isobit::templates

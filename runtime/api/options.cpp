@@ -32,7 +32,7 @@ Token::Kind kind_of(std::string_view text) {
   }
 }
 
-const std::string& checked_name(const std::string& name) {
+std::string checked_name(const std::string& name) {
   if (kind_of(name) != Token::Name) fail(ErrorKind::Argument, "'{}' is not a name", name);
   return name;
 }

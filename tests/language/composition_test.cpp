@@ -214,6 +214,8 @@ TEST(Diagnostics, Composition) {
       {call("if given(x) then 1 else 0"), "name of an optional tensor", "optional bias"},
       {"kernel k(optional b: f32[]) -> (y: f32[]) { y = b }", "isn't given", "if given(b)"},
       {"kernel k() -> (y: f32[]) option a = 1 + 1 { y = a }", "can't be the default", "a | b"},
+      {"kernel k() -> (y: f32[]) option a = left | right { y = if a == rigth then 1 else 0 }",
+       "no option can be `rigth`", "did you mean `right`"},
       {"kernel k() -> (y: f32[]) option y = 1 { y = 0 }", "`y` is already defined", "name"},
       {"kernel k(x: if N > 1 then f32[N] else f16[N]) {}", "options only", "test an option"},
   });

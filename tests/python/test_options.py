@@ -1,6 +1,7 @@
 """Options of kernels, from Python."""
 
 import copy
+import enum
 import hashlib
 import itertools
 import re
@@ -37,10 +38,10 @@ def test_a_kernels_options_are_set_by_name():
 
 
 def test_options_reach_a_traced_layer():
-    inputs = moe_inputs()
+    inputs, activation = moe_inputs(), enum.Enum("Activation", {"OAI": "swigluoai"}).OAI
 
     def layer(*tensors):
-        return ops.fused_experts(*tensors, activation="swigluoai", interleaved=False)
+        return ops.fused_experts(*tensors, activation=activation, interleaved=False)
 
     traced = torch.compile(layer, backend="aot_eager", fullgraph=True)(*inputs)
     assert_same_bits(traced, layer(*inputs))

@@ -4,6 +4,7 @@
 
 #include "isobit/constants.h"
 #include "isobit/moe.h"
+#include "isobit/route.h"
 #include "isobit/tuning.h"
 #include "runtime/calls/schedule_choice.h"
 #include "support/files.h"
@@ -181,6 +182,8 @@ TEST(Names, OfPrintedVariantsStayAsReleased) {
             "fused_experts/@f8e1cbc3");
   EXPECT_EQ(name(with_constant(Kernel::load("rms_norm").source(), "eps", 1e-6F)),
             "rms_norm/@9fccf011");
+  EXPECT_EQ(name(route_kernel({}).source()), "route/@474a89e8");
+  EXPECT_EQ(name(route_kernel({.has_bias = true, .scale = 2.5}).source()), "route/@ecf80ce0");
 }
 
 // Every later release must read these files.

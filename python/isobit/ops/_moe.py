@@ -1,9 +1,10 @@
 """The mixture-of-experts layer."""
 
 import enum
+import functools
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from isobit import _core
 from isobit._dtypes import FLOATS, INDICES
@@ -193,27 +194,31 @@ def _with_scales(
     return layer._replace(w1_scale=w1_scale, w2_scale=w2_scale)
 
 
+# Each batch size makes a plan, and all of them share this expansion.
+@functools.lru_cache(maxsize=1024)
+def _source(fields: tuple[Any, ...], more: tuple[tuple[str, Value], ...]) -> str:
+    arguments: tuple[Any, ...] = (*fields, dict(more))
+    return _core.moe_source(*arguments)
+
+
 def _kernel(
     call: Call, layer: _Layer, activation: str, weight_on_input: bool, options: dict[str, Value]
 ) -> _core.Kernel:
     scale = layer.w1_scale
-    w1_bias, w2_bias = (bias.dtype if bias else None for bias in (layer.w1_bias, layer.w2_bias))
+    fields = (
+        activation,
+        bool(weight_on_input),
+        layer.weights.dtype,
+        layer.w1.dtype if scale else None,
+        _SCALES_BY_RANK[scale.rank] if scale else _core.MoeScales.BLOCK,
+        scale.dtype if scale else "f32",
+        bool(layer.expert_map),
+        *(bias.dtype if bias else None for bias in (layer.w1_bias, layer.w2_bias)),
+    )
     try:
-        source = _core.moe_source(
-            activation,
-            bool(weight_on_input),
-            layer.weights.dtype,
-            layer.w1.dtype if scale else None,
-            _SCALES_BY_RANK[scale.rank] if scale else _core.MoeScales.BLOCK,
-            scale.dtype if scale else "f32",
-            bool(layer.expert_map),
-            w1_bias,
-            w2_bias,
-            options,
-        )
+        return printed(_source(fields, tuple(options.items())))
     except ValueError as error:
         call.fail(str(error))
-    return printed(source)
 
 
 def _split_activation(name: str) -> tuple[str, dict[str, Value]]:

@@ -33,6 +33,7 @@ def row_axes(count: int, size: str = "T") -> dict[str, tuple[str, ...]]:
     return {name: tuple(numbered(name, count)) for name in names}
 
 
+@functools.lru_cache(maxsize=1024)
 def variant(name: str, **options: float | tuple[str, ...]) -> _core.Kernel:
     """A shipped kernel under these options."""
     kernel = shipped(name)
