@@ -36,7 +36,8 @@ double count(const Part& part, language::NodeId extent, const Setting& setting) 
 // Four things can hold back the busiest SM. The slowest counts most, and the others a little.
 double gpu_time(const Effort& thread, double blocks, int threads, const Target& target) {
   const double own_blocks = std::ceil(blocks / target.processors);
-  const double registers = kBaseRegisters + thread.held_bytes / kHeldBytesPerRegister;
+  const double registers =
+      kBaseRegisters + thread.kept_registers + thread.held_bytes / kHeldBytesPerRegister;
   const double room = std::min(kMostThreads, kRegisters / registers) / threads;
   const double resident = std::clamp(std::floor(room), 1.0, kMostBlocks);
 
@@ -78,6 +79,7 @@ void add_in_slice(Effort& slice, const Part& part, const Effort& item, const Set
   slice.operations += worked * item.operations;
   slice.bytes += items / tiling.batch * item.bytes;
   slice.held_bytes = std::max(slice.held_bytes, item.held_bytes);
+  slice.kept_registers = std::max(slice.kept_registers, item.kept_registers);
   slice.waiting_cycles +=
       turns * item.waiting_cycles + skipped * item.operations * kCyclesPerDependentOperation;
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "codegen/plan/graph.h"
+
 namespace isobit::codegen::map {
 namespace {
 
@@ -23,6 +25,8 @@ constexpr double kSectorBytes = 32;  // The least that memory moves.
 constexpr double kAlignedAccessBytes = 0.1;
 constexpr double kMisalignedAccessBytes = 0.5;
 constexpr double kShareReadAgain = 0.02;  // Of a vector, for each further access that it takes.
+// The cache delivers about seven times the bytes that memory does.
+constexpr double kCachedShare = 1.0 / 7;
 
 class Counter {
  public:
@@ -39,6 +43,11 @@ class Counter {
     const Tiling& tiling = part_.tiling;
     Effort effort = turn(Nest::kRow, 1, tiling.group, {});
     effort.operations += kToFindItem;
+    if (fusion_ != nullptr && tiling.group == target_.wave && has_short_passes(nest_, target_)) {
+      // Each term stays in a pair of registers, which the block's idle waves must have too.
+      const double terms = count(nest_.extent(nest_.scope(Nest::kRow).reductions.front()));
+      effort.kept_registers = 2 * kSumGroup * std::ceil(terms / (kSumGroup * tiling.group));
+    }
 
     const double steps = count(tiling.steps);
     const double vectors = steps * tiling.unroll;
@@ -70,6 +79,16 @@ class Counter {
 
   bool is_local(int64_t tensor) const {
     return fusion_ != nullptr && fusion_->locals.contains(static_cast<language::TensorId>(tensor));
+  }
+
+  // A term that each element of a row reads for a reduction of its own, as when all pairs meet.
+  bool is_cached(NodeId load, int scope) const {
+    const auto varies = [&](NodeId id) {
+      const std::vector<VarId>& variables = part_.store.variables;
+      return !variables.empty() && program_.depends_on(id, variables.back());
+    };
+    return scope > Nest::kColumn && plan::loads_temporary(program_, load) && !varies(load) &&
+           std::ranges::any_of(nest_.scope(scope).nodes, varies);
   }
 
   Effort column_turn(int width) const {
@@ -130,6 +149,7 @@ class Counter {
           load.operations += kToTestLane * width;
           load.held_bytes += kAddressBytes * width;
         }
+        if (is_cached(id, scope)) load.bytes *= kCachedShare;
         effort.add_work(load, 1);
         effort.held_bytes += load.held_bytes;
         const double cycles = is_local(node.value) ? kLocalLoadCycles : kLoadCycles;

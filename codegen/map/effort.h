@@ -9,6 +9,7 @@ struct Effort {
   double operations = 0;      // Nodes of the IR, once for each lane that computes them.
   double bytes = 0;           // That memory moves for the thread, used or not.
   double held_bytes = 0;      // Of the loads that it has in flight together, each in registers.
+  double kept_registers = 0;  // For terms that several passes of a row share.
   double waiting_cycles = 0;  // For loads, shuffles and barriers.
 
   // Work adds up, but turns share their registers and may overlap their waits.

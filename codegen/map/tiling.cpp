@@ -138,26 +138,9 @@ double count_points(const Program& program, const language::Store& store, int sk
   return points;
 }
 
-// Several short reductions over what earlier stages stored, such as the passes of a `top`. One wave
-// keeps their terms in registers, where several would load them again after each barrier.
-bool suits_one_wave(const Nest& nest, int wave) {
-  constexpr size_t kSeveral = 3;
-  constexpr int kMostLeaves = 4;
-  const Program& program = nest.program();
-  const std::vector<int>& reductions = nest.scope(Nest::kRow).reductions;
-  const auto loads_argument = [&](NodeId id) {
-    return program[id].op == Op::Load && !plan::loads_temporary(program, id);
-  };
-  return reductions.size() >= kSeveral &&
-         longest_reduction(nest, Nest::kRow) <= kMostLeaves * kSumGroup * wave &&
-         std::ranges::none_of(reductions, [&](int scope) {
-           return std::ranges::any_of(nest.scope(scope).nodes, loads_argument);
-         });
-}
-
 // The knobs under which one store keeps all of a slice's threads busy, as if they were a block.
-Knobs knobs_in_slice(const language::Store& store, const Nest& nest, int depth, int wave,
-                     Knobs knobs) {
+Knobs knobs_in_slice(const language::Store& store, const Nest& nest, int depth,
+                     const Target& target, Knobs knobs) {
   const Program& program = nest.program();
   const bool has_column = nest.scope(Nest::kColumn).variable.has_value();
   const double elements = count_points(program, store, depth);
@@ -171,13 +154,28 @@ Knobs knobs_in_slice(const language::Store& store, const Nest& nest, int depth, 
   const double bytes = elements * size / knobs.group;
   knobs.threads = knobs.group;
   knobs.group = share(knobs.threads * knobs.unroll / rows, knobs.threads);
-  if (knobs.group > wave && suits_one_wave(nest, wave)) knobs.group = wave;
+  if (knobs.group > target.wave && has_short_passes(nest, target)) knobs.group = target.wave;
   knobs.vector = share(bytes, knobs.vector);
   knobs.unroll = share(bytes / std::max(knobs.vector, size), kFusedUnroll);
   return knobs;
 }
 
 }  // namespace
+
+bool has_short_passes(const Nest& nest, const Target& target) {
+  constexpr size_t kSeveral = 3;
+  constexpr int kMostLeaves = 4;
+  const Program& program = nest.program();
+  const std::vector<int>& reductions = nest.scope(Nest::kRow).reductions;
+  const auto loads_argument = [&](NodeId id) {
+    return program[id].op == Op::Load && !plan::loads_temporary(program, id);
+  };
+  return reductions.size() >= kSeveral &&
+         longest_reduction(nest, Nest::kRow) <= kMostLeaves * kSumGroup * target.wave &&
+         std::ranges::none_of(reductions, [&](int scope) {
+           return std::ranges::any_of(nest.scope(scope).nodes, loads_argument);
+         });
+}
 
 bool can_spread(const Nest& nest) {
   return nest.scope(Nest::kColumn).variable && longest_reduction(nest, Nest::kColumn) > kSumGroup;
@@ -198,9 +196,8 @@ Nest make_nest(const Program& program, const language::Store& store,
 
 Tiling make_tiling(Program& program, const language::Store& store, const Nest& nest, Layout stored,
                    const Target& target, const Knobs& given, int depth) {
-  const Knobs knobs = given.fuse > 0 && target.is_gpu()
-                          ? knobs_in_slice(store, nest, depth, target.wave, given)
-                          : given;
+  const Knobs knobs =
+      given.fuse > 0 && target.is_gpu() ? knobs_in_slice(store, nest, depth, target, given) : given;
   Tiling tiling;
   choose_width(tiling, store, nest, stored, target, knobs);
   const auto column = nest.scope(Nest::kColumn).variable;

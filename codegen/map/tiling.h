@@ -64,6 +64,11 @@ Nest make_nest(const language::Program& program, const language::Store& store,
 // Whether `knobs.spread` would make a row of each element.
 bool can_spread(const Nest& nest);
 
+// Whether a row has several short reductions over what earlier stages stored, as the passes of a
+// `top` are. One wave keeps their terms in registers, where several would load them again after
+// each barrier.
+bool has_short_passes(const Nest& nest, const Target& target);
+
 // Adds the tiling's extents to the program. Under `knobs.fuse` it is that of one slice, which the
 // first `depth` variables pick.
 Tiling make_tiling(language::Program& program, const language::Store& store, const Nest& nest,
