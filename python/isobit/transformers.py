@@ -82,7 +82,7 @@ def _run(experts: Any, layer: Layer, x: Tensor, ids: Tensor, weights: Tensor) ->
     inputs: list[Tensor] = [x, w1, w2, weights.float(), ids]
     if torch.is_grad_enabled():
         return _ForwardOnly.apply({**options, **more}, *inputs, *more.values())  # type: ignore[no-untyped-call]
-    return ops.fused_experts(*inputs, **options, **more)
+    return ops.fused_experts(*inputs, **{**options, **more})
 
 
 def experts_forward(
