@@ -204,6 +204,15 @@ std::string Body::expression(NodeId id) {
   const Type from = program_[node.operands[0]].type;
   if (node.op == Op::Widen) return widened(from.dtype, operands[0]);
   if (node.op == Op::Narrow) return narrowed(node.type.dtype, operands[0]);
+  if ((node.op == Op::Div || node.op == Op::Mod) && from.kind == Type::Int) {
+    // Both round down, as a shift and a mask do.
+    const int64_t divisor = program_.constant(node.operands[1]).value_or(0);
+    if (divisor > 0 && std::has_single_bit<uint64_t>(divisor)) {
+      return node.op == Op::Div
+                 ? fmt::format("{} >> {}", operands[0], std::countr_zero<uint64_t>(divisor))
+                 : fmt::format("{} & {}", operands[0], divisor - 1);
+    }
+  }
   return fmt::format(fmt::runtime(pattern(node.op, from.kind == Type::Int)), operands[0],
                      operands[1], operands[2]);
 }
