@@ -181,6 +181,11 @@ Value Lowering::operation(const Expr& expr, Frame& frame) {
   // The other operators take whole numbers only, so whoever uses one means to round.
   if (expr.text.find_first_of("+-*/") == std::string::npos) return {node};
   Value result = computed(node, operands);
+  // So does whoever computes with a quotient that has a whole part, as in 256 / W * W.
+  const auto has_lost_all = [&](const Value& operand) {
+    return operand.is_fraction && program_.constant(operand.node).value_or(0) == 0;
+  };
+  if (expr.kind == Expr::Binary) result.is_fraction &= std::ranges::any_of(operands, has_lost_all);
   result.is_literal = expr.kind == Expr::Unary && operands[0].is_literal;
   // H / G may well be meant to be whole. A number over something hardly is.
   if (expr.text == "/" && operands[0].is_literal && program_[node].type.kind == Type::Int) {

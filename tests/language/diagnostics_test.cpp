@@ -163,8 +163,9 @@ TEST(Diagnostics, Types) {
 }
 
 TEST(Diagnostics, LeaveAloneAQuotientThatIsMeantToBeWhole) {
-  for (const char* value : {"x[i] * f32(inv(N))", "x[i] * (N / 2)", "x[i] * over(128, 32)",
-                            "x[i] * inv(2.0)", "x[i] * (inv(N) % 2)", "x[inv(2) * i]"}) {
+  for (const char* value :
+       {"x[i] * f32(inv(N))", "x[i] * (N / 2)", "x[i] * over(128, 32)", "x[i] * inv(2.0)",
+        "x[i] * (inv(N) % 2)", "x[inv(2) * i]", "x[i] * (256 / 48 * 48)"}) {
     EXPECT_EQ(compile_error("fn inv(n) = 1 / n fn over(a, b) = a / b " + with_value(value)), "");
   }
 }
