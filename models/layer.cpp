@@ -9,7 +9,7 @@ namespace isobit::models {
 namespace {
 
 constexpr std::array kActivations{"silu", "gelu", "gelu_tanh", "relu2", "swigluoai", "situ"};
-constexpr std::array kScorings{"softmax", "sigmoid", "sqrtsoftplus"};
+constexpr std::array kScorings{"softmax", "sigmoid", "sqrtsoftplus", "sparsemixer"};
 // The first lets every expert compete, whatever the groups. The last has a bias.
 constexpr std::array kMethods{"greedy", "group_limited_greedy", "noaux_tc"};
 
@@ -46,7 +46,9 @@ ExpertForm form_with_limit(const Section& fields, const Value& limit) {
                   .gate_softcap = unless_zero(fields["gate_softcap"]),
                   .up_softcap = unless_zero(fields["up_softcap"])};
   const bool is_oai = form.activation == "swigluoai";
-  const bool is_situ = form.activation == "situ";
+  // This is Kimi's name for SwiGLU with soft caps.
+  const bool is_situ =
+      form.activation == "situ" || (form.activation == "silu" && form.gate_softcap);
   form.interleaved = fields["interleaved"] ? fields["interleaved"].flag() : is_oai;
   form.limit_after_activation = form.limit && fields["limit_after_activation"].flag();
   const std::string unset = "unset, for the activation " + form.activation;
@@ -55,8 +57,9 @@ ExpertForm form_with_limit(const Section& fields, const Value& limit) {
   if (form.limit_after_activation && is_oai) fields["limit_after_activation"].refuse(unset);
   for (const char* cap : {"gate_softcap", "up_softcap"}) {
     if (unless_zero(fields[cap]).has_value() == is_situ) continue;
-    fields[cap].refuse(is_situ ? "a positive number" : unset);
+    fields[cap].refuse(is_situ ? "a positive number, as situ and mlp_gate_softcap need" : unset);
   }
+  if (is_situ) form.activation = "silu";
   if (is_oai) {
     form.limit = form.limit.value_or(kOaiLimit);
     form.alpha = form.alpha.value_or(kOaiAlpha);
@@ -92,15 +95,15 @@ ModelRouter router_of(const Section& fields, const ModelLayer& layer) {
   if (!reads_method || one_of(kMethods, method, fields["method"]) != kMethods.front()) {
     read_groups(fields, layer.top_k, router);
   }
-  return router;
-}
-
-// Empty if `route` does what the router does.
-std::string router_oddity(const Section& fields, const ModelRouter& router) {
   if (router.top_groups < router.groups && fields["groups_by_pairs"].flag()) {
-    return "its groups score their two best, with no bias";
+    router.more["group_pairs"] = true;
   }
-  return fields["own_router"].word();
+  if (fields["bias_on_logits"].flag()) router.more["bias_on_logits"] = true;
+  if (const auto cap = unless_zero(fields["logit_softcap"])) router.more["logit_softcap"] = *cap;
+  if (router.scoring == "sparsemixer") {
+    router.more["jitter"] = fields["jitter"].factor().value_or(0);
+  }
+  return router;
 }
 
 std::optional<SharedExpert> shared_expert_of(const Section& fields, const ModelLayer& layer) {
@@ -145,9 +148,8 @@ ModelLayer layer_of(const Section& fields, std::vector<std::string>& notes) {
         fmt::format("the projection to and from the experts' {} channels", layer.channels));
   leave(layer.form.normed, "the norm after each expert, with the sum that follows it,");
   leave(layer.router->choices > layer.experts, "what an expert with no weights adds");
-  leave(unless_zero(fields["logit_softcap"]).has_value(), "the cap on the router's logits");
   leave(static_cast<bool>(fields["leaves"]), fields["leaves"].word());
-  if (const std::string oddity = router_oddity(fields, *layer.router); !oddity.empty()) {
+  if (const std::string oddity = fields["own_router"].word(); !oddity.empty()) {
     notes.push_back("the router stays with the framework, as " + oddity);
     layer.router.reset();
   }
@@ -155,3 +157,16 @@ ModelLayer layer_of(const Section& fields, std::vector<std::string>& notes) {
 }
 
 }  // namespace isobit::models
+
+isobit::Options isobit::options_of(const ExpertForm& form) {
+  Options options{{"gated", form.gated},
+                  {"interleaved", form.interleaved},
+                  {"limit_after_activation", form.limit_after_activation}};
+  for (const auto& [name, value] : {std::pair{"limit", form.limit},
+                                    {"alpha", form.alpha},
+                                    {"gate_softcap", form.gate_softcap},
+                                    {"up_softcap", form.up_softcap}}) {
+    if (value) options[name] = *value;
+  }
+  return options;
+}

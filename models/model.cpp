@@ -12,6 +12,7 @@
 #include "models/weight_format.h"
 #include "support/error.h"
 #include "support/files.h"
+#include "support/ieee_arithmetic.h"
 #include "support/json.h"
 
 namespace isobit {
@@ -36,18 +37,19 @@ Value whole(const json& document, std::string_view origin) {
   return config;
 }
 
+[[noreturn]] void refuse_unknown(const Value& value) {
+  fail(ErrorKind::Argument,
+       "{}: {} is {}, which isobit doesn't know and which could change the layer; if it doesn't, "
+       "plan from a copy of the config without it",
+       value.origin, value.key, json_excerpt(*value.json));
+}
+
 // A key that is false or 0 most likely names something that the model doesn't do.
 void check_keys(const Section& section, Model& model) {
   std::vector<std::string_view> off;
   for (const Value& value : section.unknown_keys()) {
-    if (*value.json == false || *value.json == 0 || value.json->empty()) {
-      off.push_back(value.key);
-      continue;
-    }
-    fail(ErrorKind::Argument,
-         "{}: {} is {}, which isobit doesn't know and which could change the layer; if it "
-         "doesn't, plan from a copy of the config without it",
-         value.origin, value.key, json_excerpt(*value.json));
+    if (*value.json != false && *value.json != 0 && !value.json->empty()) refuse_unknown(value);
+    off.push_back(value.key);
   }
   if (off.empty()) return;
   add_once(model.notes, fmt::format("these unknown keys were taken to be off: {:.300}",
@@ -99,8 +101,9 @@ void read_dtype(const Section& section, Model& model) {
     fail(ErrorKind::Argument, "{} has no model_type, so it isn't a model's config.json",
          config.origin);
   }
-  Model unused;
-  check_keys(section, unused);
+  for (const Value& value : section.unknown_keys()) {
+    if (value.key.ends_with("experts") && json_integer(*value.json) > 1) refuse_unknown(value);
+  }
   fail(ErrorKind::Argument,
        "{} is a dense model ({}): it counts no experts. --model plans mixture-of-experts layers; "
        "tune other kernels by name or in a workload",
@@ -126,6 +129,7 @@ json read_json(const std::string& path) {
 }  // namespace
 
 Model read_model(const std::string& path) {
+  const IeeeArithmetic ieee;
   const std::string file = access((path + "/.").c_str(), F_OK) == 0 ? path + "/config.json" : path;
   const json config = read_json(file);
   // "config.json" has "hf_quant_config.json" beside it, and "NAME_config.json" likewise.
@@ -138,11 +142,13 @@ Model read_model(const std::string& path) {
 }
 
 Model parse_model(std::string_view config) {
+  const IeeeArithmetic ieee;
   const json document = parse_json(config, kText);
   return model_of(whole(document, kText), {});
 }
 
 std::vector<ExpertForm> parse_expert_forms(std::string_view config) {
+  const IeeeArithmetic ieee;
   const json document = parse_json(config, kText);
   std::vector<Section> sections = models::sections_of(whole(document, kText));
   if (sections.empty()) sections.emplace_back(std::vector{whole(document, kText)}, 1);

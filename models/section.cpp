@@ -93,11 +93,15 @@ Value Section::of_layer(Value value) const {
   return value;
 }
 
-Value Section::given(std::string_view field) const {
+bool Section::ignores(std::string_view key) const {
   const Value ignored = Value{family_}["ignores"];
+  return ignored && std::ranges::count(*ignored.json, json(key)) > 0;
+}
+
+Value Section::given(std::string_view field) const {
   Value result{nullptr, field, origin()};
   for (const std::string_view name : keys_of(field)) {
-    if (ignored && std::ranges::count(*ignored.json, json(name)) > 0) continue;
+    if (ignores(name)) continue;
     const Value value = of_layer(find(name, field == "hidden" ? scopes_.size() : own_));
     if (!value) continue;
     if (!result) result = value;
@@ -128,7 +132,7 @@ int64_t Section::required_size(std::string_view field) const {
 
 bool Section::nulls(std::string_view field) const {
   return !given(field) && std::ranges::any_of(keys_of(field), [&](std::string_view name) {
-    return scopes_.front().json->contains(name) && !scopes_.front()[name];
+    return !ignores(name) && scopes_.front().json->contains(name) && !scopes_.front()[name];
   });
 }
 
@@ -138,7 +142,8 @@ std::vector<Value> Section::unknown_keys() const {
     for (auto item = scopes_[i].json->begin(); item != scopes_[i].json->end(); ++item) {
       // An object that counts experts is a section, whose own keys are checked.
       const Value value = scopes_[i][item.key()];
-      if (value && is_unknown_key(item.key()) && !counts_experts(value)) unknown.push_back(value);
+      if (!value || ignores(value.key) || counts_experts(value)) continue;
+      if (is_unknown_key(item.key())) unknown.push_back(value);
     }
   }
   return unknown;

@@ -37,6 +37,7 @@ class Section {
  private:
   Value find(std::string_view name, size_t scopes) const;
   Value of_layer(Value value) const;
+  bool ignores(std::string_view key) const;
 
   std::vector<Value> scopes_;
   size_t own_;

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <set>
 
-#include "isobit/constants.h"
 #include "isobit/model.h"
 #include "isobit/moe.h"
+#include "isobit/route.h"
 #include "isobit/tuning.h"
 #include "support/error.h"
 #include "support/ieee_arithmetic.h"
@@ -42,24 +42,17 @@ int64_t tensor_shard(int64_t size, std::string_view what, int64_t ways) {
 
 // Whether the shipped kernel NAME_and_mul is this activation.
 bool is_shipped(const ExpertForm& form) {
-  if (form.activation == "swigluoai") {
-    return form.interleaved && form.limit == 7.0F && form.alpha == 1.702F;
-  }
-  return form.gated && !form.limit && form.activation != "situ" && form.activation != "relu2";
+  const ExpertForm oai{.activation = "swigluoai", .interleaved = true, .limit = 7, .alpha = 1.702F};
+  return form == oai || (form == ExpertForm{form.activation} && form.activation != "relu2");
 }
 
-MoeOptions options_of(const ExpertForm& form, DType dtype) {
-  if (!is_shipped(form)) {
-    fail(ErrorKind::Argument,
-         "the experts' activation is {}, with a swiglu_limit, a layout or a lack of gate that "
-         "fused_experts doesn't take",
-         form.activation);
-  }
+MoeOptions variant_of(const ExpertForm& form, DType dtype) {
   const auto bias = form.has_biases ? std::optional(dtype) : std::nullopt;
   return {.activation = form.activation,
           .weight_on_input = form.weight_on_input,
           .w1_bias = bias,
-          .w2_bias = bias};
+          .w2_bias = bias,
+          .more = options_of(form)};
 }
 
 // How many more experts and slots the shared experts make.
@@ -97,25 +90,17 @@ Part experts_part(const ModelLayer& layer, MoeOptions variant, const ModelOption
 }
 
 // Routers with a bias work in f32.
-Part router_part(const ModelRouter& router, int64_t top_k, DType dtype) {
-  if (router.scoring == "sqrtsoftplus") {
-    fail(ErrorKind::Argument, "scoring_func is sqrtsoftplus, which route doesn't take");
-  }
-  std::string source = with_constant(Kernel::load("route").source(), "scale", router.scale);
-  decltype(Bindings::dtypes) dtypes{{"F", DType::F32}, {"B", DType::F32}};
-  if (!router.has_bias) {
-    source = with_constant(source, "bias", 0);
-    dtypes = {{"F", dtype}};
-  }
-  return {Kernel::from_source(source),
-          {{{"E", router.choices},
-            {"K", top_k},
-            {"SIGMOID", router.scoring == "sigmoid"},
-            {"BIASED", router.has_bias},
-            {"RENORMALIZE", router.renormalize},
-            {"G", router.groups},
-            {"TOP_G", router.top_groups}},
-           dtypes}};
+Part router_part(const ModelLayer& layer, const ModelRouter& router, DType dtype, int64_t shared) {
+  RouteOptions options{layer.top_k,   router.scoring,    router.renormalize, router.has_bias,
+                       router.groups, router.top_groups, router.scale,       router.more};
+  // A shared expert with a gate of its own gets its weight from the engine.
+  if (shared > 0 && !layer.shared->is_scaled) options.more["shared_experts"] = shared;
+  const Kernel kernel = route_kernel(options);
+  Bindings bindings = kernel.bindings();
+  bindings.sizes["E"] = router.choices;
+  bindings.dtypes = {{"F", dtype}};
+  if (router.has_bias) bindings.dtypes = {{"F", DType::F32}, {"B", DType::F32}};
+  return {kernel, bindings};
 }
 
 std::vector<Part> parts_of(const ModelLayer& layer, const WeightFormat& weights,
@@ -124,16 +109,16 @@ std::vector<Part> parts_of(const ModelLayer& layer, const WeightFormat& weights,
   for (const bool fuses : sweep.fuses_shared) {
     const int64_t shared = fuses ? shared_slots(layer) : 0;
     for (const DType codes : sweep.codes) {
-      MoeOptions variant = options_of(layer.form, dtype);
+      MoeOptions variant = variant_of(layer.form, dtype);
       variant.codes = codes;
       variant.scales = *weights.fp8_scales;
       parts.push_back(experts_part(layer, variant, options, dtype, shared));
     }
     if (!weights.fp8_scales || !weights.left_out.empty()) {
-      parts.push_back(experts_part(layer, options_of(layer.form, dtype), options, dtype, shared));
+      parts.push_back(experts_part(layer, variant_of(layer.form, dtype), options, dtype, shared));
     }
+    if (layer.router) parts.push_back(router_part(layer, *layer.router, dtype, shared));
   }
-  if (layer.router) parts.push_back(router_part(*layer.router, layer.top_k, dtype));
   if (!layer.shared || !sweep.fuses_shared.contains(false)) return parts;
   const SharedExpert& shared = *layer.shared;
   const int64_t width =

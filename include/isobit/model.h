@@ -11,10 +11,11 @@
 
 #include "isobit/dtype.h"
 #include "isobit/moe.h"
+#include "isobit/options.h"
 
 namespace isobit {
 
-// What an expert computes, whatever its sizes. docs/models.md has the formulas.
+// What an expert computes, whatever its sizes, in the terms of `fused_experts`.
 struct ExpertForm {
   std::string activation = "silu";
   bool gated = true;         // Without a gate, the activation is applied to the one projection.
@@ -31,6 +32,10 @@ struct ExpertForm {
   friend bool operator==(const ExpertForm&, const ExpertForm&) = default;
 };
 
+// The form's options for `fused_experts`, as MoeOptions::more takes them.
+Options options_of(const ExpertForm& form);
+
+// In the terms of `route`.
 struct ModelRouter {
   int64_t choices = 0;  // The experts, and any that have no weights.
   std::string scoring = "softmax";
@@ -39,6 +44,7 @@ struct ModelRouter {
   int64_t groups = 1;
   int64_t top_groups = 1;
   float scale = 1;
+  Options more;
 
   friend bool operator==(const ModelRouter&, const ModelRouter&) = default;
 };

@@ -1,8 +1,10 @@
 #include "models.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "isobit/model.h"
@@ -23,7 +25,8 @@ void bind_models(nb::module_& module) {
       .def_ro("up_softcap", &ExpertForm::up_softcap)
       .def_ro("has_biases", &ExpertForm::has_biases)
       .def_ro("weight_on_input", &ExpertForm::weight_on_input)
-      .def_ro("normed", &ExpertForm::normed);
+      .def_ro("normed", &ExpertForm::normed)
+      .def_prop_ro("options", &options_of);
 
   nb::class_<ModelRouter>(module, "ModelRouter")
       .def_ro("choices", &ModelRouter::choices)
@@ -32,7 +35,8 @@ void bind_models(nb::module_& module) {
       .def_ro("has_bias", &ModelRouter::has_bias)
       .def_ro("groups", &ModelRouter::groups)
       .def_ro("top_groups", &ModelRouter::top_groups)
-      .def_ro("scale", &ModelRouter::scale);
+      .def_ro("scale", &ModelRouter::scale)
+      .def_ro("more", &ModelRouter::more);
 
   nb::class_<SharedExpert>(module, "SharedExpert")
       .def_ro("width", &SharedExpert::width)

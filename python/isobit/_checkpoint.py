@@ -130,7 +130,7 @@ def _hide_new_tokens(source: Path, target: Path, plan: PadPlan) -> Iterator[str]
     yield note
 
 
-def pad_checkpoint(model: str, target: Path, gpus: int) -> None:
+def pad_checkpoint(model: str | Path, target: Path, gpus: int) -> None:
     if not 1 <= gpus <= _MOST_GPUS:
         raise ValueError(f"--tp must be from 1 to {_MOST_GPUS}, not {gpus}")
     target = target.resolve()

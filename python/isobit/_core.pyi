@@ -25,6 +25,7 @@ class ExpertForm:
     has_biases: bool
     weight_on_input: bool
     normed: bool
+    options: dict[str, Any]
 
 class ModelRouter:
     choices: int
@@ -34,6 +35,7 @@ class ModelRouter:
     groups: int
     top_groups: int
     scale: float
+    more: dict[str, Any]
 
 class SharedExpert:
     width: int

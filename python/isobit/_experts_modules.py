@@ -102,13 +102,6 @@ def _check_fp8(experts: Any, form: _core.ExpertForm) -> None:
         raise ValueError("its FP8 gate and up weights end in partial blocks")
 
 
-def _options_of(form: _core.ExpertForm) -> dict[str, Any]:
-    is_oai = form.interleaved and form.limit == 7 and abs((form.alpha or 0) - 1.702) < 1e-6
-    if not is_oai and (not form.gated or form.limit or form.activation in ("situ", "relu2")):
-        raise ValueError(f"fused_experts lacks its form of {form.activation}")
-    return {"activation": form.activation}
-
-
 def layer_of(experts: Any) -> Layer:
     """Raises ValueError, with the cause alone, for a module that may compute anything else."""
     is_normed = bool(getattr(experts, "has_post_expert_norm", False))
@@ -125,4 +118,5 @@ def layer_of(experts: Any) -> Layer:
         )
     if hasattr(experts, "down_proj_scale_inv"):
         _check_fp8(experts, form)
-    return Layer("gate_up_proj" if form.gated else "up_proj", is_normed, _options_of(form))
+    options = {"activation": form.activation, **form.options}
+    return Layer("gate_up_proj" if form.gated else "up_proj", is_normed, options)

@@ -79,10 +79,11 @@ def _run(experts: Any, layer: Layer, x: Tensor, ids: Tensor, weights: Tensor) ->
         more["w1_scale"] = getattr(experts, f"{layer.first}_scale_inv").float()
         more["w2_scale"] = experts.down_proj_scale_inv.float()
         options = {**options, "block_shape": [BLOCK, BLOCK]}
-    inputs: list[Tensor] = [x, w1, w2, weights.float(), ids]
+    weights = weights.float()
     if torch.is_grad_enabled():
-        return _ForwardOnly.apply({**options, **more}, *inputs, *more.values())  # type: ignore[no-untyped-call]
-    return ops.fused_experts(*inputs, **{**options, **more})
+        tensors = (x, w1, w2, weights, ids, *more.values())
+        return _ForwardOnly.apply({**options, **more}, *tensors)  # type: ignore[no-untyped-call]
+    return ops.fused_experts(x, w1, w2, weights, ids, **options, **more)
 
 
 def experts_forward(

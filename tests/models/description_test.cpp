@@ -97,8 +97,27 @@ TEST_F(Plans, ExpertsWorkInTheLatentChannelsAndTheSharedGateInAll) {
 }
 
 TEST_F(Plans, ARouterOfItsOwnStaysWithTheFrameworkAndTheRestIsPlanned) {
-  EXPECT_THAT(names(config_with("phimoe", "")), ElementsAre(StartsWith("moe/")));
-  EXPECT_THAT(plan(config_with("phimoe", "")).notes, ElementsAre(HasSubstr("sparsemixer")));
+  EXPECT_THAT(names(config_with("inkling", R"("n_shared_experts": 0)")),
+              ElementsAre(StartsWith("moe/")));
+  EXPECT_THAT(plan(config_with("inkling", R"("n_shared_experts": 0)")).notes,
+              ElementsAre(HasSubstr("the router stays with the framework")));
+}
+
+TEST_F(Plans, TheNewestFamiliesGetTheirOwnExperts) {
+  const auto experts = [&](std::string_view type, std::string_view keys) {
+    return plan(config_with(type, keys)).workload.at(0).kernel.source();
+  };
+  EXPECT_EQ(experts("deepseek_v4", ""), moe_source({.more = {{"limit", 10.0}}}));
+  EXPECT_EQ(experts("nemotron_h", ""),
+            moe_source({.activation = "relu2", .more = {{"gated", false}}}));
+  EXPECT_EQ(experts("minimax_m3", R"("hidden_act": "swigluoai")"),
+            moe_source({.activation = "swigluoai", .more = {{"interleaved", false}}}));
+  EXPECT_EQ(experts("kimi_linear", R"("hidden_act": "situ", "activation_situ_beta": 4.0,
+                                      "activation_situ_linear_beta": 25.0)"),
+            moe_source({.more = {{"gate_softcap", 4.0}, {"up_softcap", 25.0}}}));
+  // The layers differ in their experts alone.
+  EXPECT_THAT(names(config_with("step3p5", R"("swiglu_limits": [0, 7, 0.0])")),
+              ElementsAre(StartsWith("moe/"), StartsWith("route/"), StartsWith("fused_experts/")));
 }
 
 TEST_F(Plans, SizesMayBeNestedOrDifferByLayer) {
@@ -131,7 +150,7 @@ TEST_F(Plans, SharedExpertsMayBeSlotsAmongTheOthers) {
               ElementsAre("moe/E=18/F=bf16/H=64/I=32/S=4/T=1", HasSubstr("/E=16/F=f32/G=1/K=2/")));
   EXPECT_THAT(names(config, {.expert_parallel = 2, .settings = {"FUSE_SHARED=1"}}),
               Contains(HasSubstr("/E=10/F=bf16/G=18/")));
-  EXPECT_EQ(names(config, {.settings = {"FUSE_SHARED=0,1"}}).size(), 4);
+  EXPECT_EQ(names(config, {.settings = {"FUSE_SHARED=0,1"}}).size(), 5);
   EXPECT_THAT(refusal(config_with("granitemoeshared", R"("shared_intermediate_size": 48)"),
                       {.settings = {"FUSE_SHARED=1"}}),
               HasSubstr("48 by 64, beside 32 by 64"));

@@ -40,11 +40,12 @@ SIZES = {
 # What a family needs besides, to be whole or to show its whole layer.
 EXTRAS = {
     "bailing_hybrid": {"expert_swiglu_limit_list": [0, 2.0], "first_k_dense_replace": 0},
+    "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"]},
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [16, 8]},
     "glm5_next_text": {"qk_rope_head_dim": 0},
     "granitemoehybrid": {"mamba_n_heads": 12, "layer_types": ["mamba", "attention"]},
     "hy_v4_vl_text": {"qk_rope_head_dim": 64},
-    "kolibri1_1": {"head_dim": 16, "index_head_dim": 16},
+    "kolibri1_1": {"head_dim": 16, "index_head_dim": 16, "index_num_heads": 1},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 32},
     "qwen3_next": {"layer_types": ["linear_attention", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},

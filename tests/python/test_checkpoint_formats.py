@@ -147,7 +147,7 @@ def padded(folder, tensors, config, gpus=3):
         {LAYER + name: each for name, each in tensors.items()}, folder / "in/model.safetensors"
     )
     (folder / "in/config.json").write_text(json.dumps({"hidden_size": HIDDEN} | config))
-    pad_checkpoint(str(folder / "in"), folder / "out", gpus)
+    pad_checkpoint(folder / "in", folder / "out", gpus)
     config = json.loads((folder / "out/config.json").read_text())
     written = load_file(folder / "out/model.safetensors")
     for name, each in isobit.pad_weights(

@@ -46,7 +46,7 @@ def test_a_padded_checkpoint_gives_the_same_logits(kind, tmp_path):
         model.save_pretrained(source, save_original_format=one_by_one)
         for gpus in (3, 6):
             out = tmp_path / f"{one_by_one}-{gpus}"
-            pad_checkpoint(str(source), out, gpus)
+            pad_checkpoint(source, out, gpus)
             padded, report = type(model).from_pretrained(
                 out,
                 experts_implementation="eager",
@@ -62,7 +62,7 @@ def test_a_padded_checkpoint_gives_the_same_logits(kind, tmp_path):
 
 def test_pad_weights_gives_what_the_command_writes(tmp_path):
     tiny_model("qwen2_moe").save_pretrained(tmp_path / "in", save_original_format=False)
-    pad_checkpoint(str(tmp_path / "in"), tmp_path / "out", 6)
+    pad_checkpoint(tmp_path / "in", tmp_path / "out", 6)
     original, written = (load_file(tmp_path / each / "model.safetensors") for each in ("in", "out"))
     config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
     assert config.tp_pad_orig["moe_intermediate_size"] == 16
@@ -73,7 +73,7 @@ def test_pad_weights_gives_what_the_command_writes(tmp_path):
 def test_a_norm_over_all_the_heads_is_refused(tmp_path):
     tiny_model("olmoe").save_pretrained(tmp_path / "in")
     with pytest.raises(ValueError, match=r"k_norm\.weight with it: a norm over all the heads"):
-        pad_checkpoint(str(tmp_path / "in"), tmp_path / "out", 3)
+        pad_checkpoint(tmp_path / "in", tmp_path / "out", 3)
 
 
 def test_only_the_decoder_of_a_multimodal_model_grows(tmp_path):
@@ -84,7 +84,7 @@ def test_only_the_decoder_of_a_multimodal_model_grows(tmp_path):
     config = transformers.LlavaConfig(text_config=text, vision_config=vision)
     model = transformers.LlavaForConditionalGeneration(config).eval()
     model.save_pretrained(tmp_path / "in")
-    pad_checkpoint(str(tmp_path / "in"), tmp_path / "out", 3)
+    pad_checkpoint(tmp_path / "in", tmp_path / "out", 3)
     written = json.loads((tmp_path / "out" / "config.json").read_text())
     assert written["text_config"]["intermediate_size"] == 48
     assert written["vision_config"]["intermediate_size"] == 40

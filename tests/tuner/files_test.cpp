@@ -271,9 +271,12 @@ TEST(Models, TheTypeDecidesWhatTheKeysLeaveOut) {
   EXPECT_EQ(source("llama4_scout", 0), moe_source({.weight_on_input = true}));
   const std::string route = Kernel::load("route").source();
   const std::string unscaled = with_constant(route, "scale", 1);
-  EXPECT_EQ(source("glm4_5_air", 1), unscaled);
-  EXPECT_EQ(source("kimi_k2", 1), with_constant(route, "scale", 2.827F));
-  EXPECT_EQ(source("olmoe", 1), with_constant(unscaled, "bias", 0));
+  for (const auto& [model, text] : {std::pair{"glm4_5_air", unscaled},
+                                    {"kimi_k2", with_constant(route, "scale", 2.827F)},
+                                    {"olmoe", with_constant(unscaled, "bias", 0)}}) {
+    const Case planned = plan_for_one_token(config_of(model)).workload.at(1);
+    EXPECT_EQ(name_of(planned), name_of(Case{Kernel::from_source(text), planned.bindings}));
+  }
 }
 
 TEST(Models, ParallelismDividesTheWidthAndTheExperts) {
