@@ -49,8 +49,27 @@ bool is_same_name(const Expr& a, const Expr& b) {
   return a.text == b.text && (first == nullptr || second == nullptr || first == second);
 }
 
+// The value of + - * / and % on whole numbers, unless it overflows or has a negative quotient.
+std::optional<int64_t> arithmetic_in(const Expr& expr) {
+  if (expr.kind != Expr::Binary) return integer_in(expr);
+  const std::optional<int64_t> a = arithmetic_in(expr.operands[0]);
+  const std::optional<int64_t> b = a ? arithmetic_in(expr.operands[1]) : std::nullopt;
+  if (!a || !b) return std::nullopt;
+  int64_t result = 0;
+  if (expr.text == "+" && !__builtin_add_overflow(*a, *b, &result)) return result;
+  if (expr.text == "-" && !__builtin_sub_overflow(*a, *b, &result)) return result;
+  if (expr.text == "*" && !__builtin_mul_overflow(*a, *b, &result)) return result;
+  if (*a < 0 || *b <= 0) return std::nullopt;
+  if (expr.text == "/") return *a / *b;
+  return expr.text == "%" ? std::optional(*a % *b) : std::nullopt;
+}
+
+bool holds_choice(const Expr& expr) {
+  return expr.is_chosen || std::ranges::any_of(expr.operands, holds_choice);
+}
+
 std::optional<std::partial_ordering> compare(const Expr& a, const Expr& b) {
-  if (const auto x = integer_in(a), y = integer_in(b); x && y) return *x <=> *y;
+  if (const auto x = arithmetic_in(a), y = arithmetic_in(b); x && y) return *x <=> *y;
   if (const auto x = float_in(a), y = float_in(b); x && y) return *x <=> *y;
   if (a.kind != b.kind || (a.kind != Expr::Bool && a.kind != Expr::Name)) return std::nullopt;
   const bool same = a.kind == Expr::Bool ? a.value == b.value : is_same_name(a, b);
@@ -164,11 +183,11 @@ std::optional<bool> decide(const Expr& operation) {
     if (is(a, decisive) || is(b, decisive)) return decisive;
     return is(a, !decisive) && is(b, !decisive) ? std::optional(!decisive) : std::nullopt;
   }
-  if (precedence_of(symbol) != Compare || !(a.is_chosen || b.is_chosen)) return std::nullopt;
+  if (precedence_of(symbol) != Compare) return std::nullopt;
   const std::optional<std::partial_ordering> order = compare(a, b);
-  if (!order) return std::nullopt;
+  if (!order || !holds_choice(operation)) return std::nullopt;
   if (symbol == "==" || symbol == "!=") return std::is_eq(*order) == (symbol == "==");
-  if (!float_in(a)) return std::nullopt;
+  if (a.kind == Expr::Bool || a.kind == Expr::Name) return std::nullopt;
   if (std::is_eq(*order)) return symbol.ends_with('=');
   return symbol.starts_with('<') ? std::is_lt(*order) : std::is_gt(*order);
 }

@@ -24,6 +24,8 @@ constexpr std::string_view kStatementForm =
 constexpr std::string_view kIfForm = "write if condition then value else value";
 constexpr std::string_view kReduceForm =
     "write sum(k: term), sum(k < N where condition: term), dot(k: a, b) or top(j, k: score)";
+constexpr std::string_view kSliceForm =
+    "to slice other indices, name them first: let part[t, i] = x[t, D + i], then part[t, :]";
 
 class Parser {
  public:
@@ -163,8 +165,15 @@ class Parser {
     for (bool more = accept("requires"); more; more = accept(",") || accept("requires")) {
       kernel.requirements.push_back(expression());
     }
+    refuse_late_option();
     kernel.declaration = since(kernel.name.span);
     in_signature_ = false;
+  }
+
+  void refuse_late_option() const {
+    if (peek().text != "option" || peek(1).kind != Token::Name) return;
+    fail_at(source_, peek().span, "an option can't be declared here",
+            "put it after the kernel's outputs, before `requires` and `{`");
   }
 
   Identifier size_name() {
@@ -222,11 +231,15 @@ class Parser {
     const Span start = peek().span;
     if (accept("let")) return kernel.lets.push_back(let(kStatementForm));
     if (accept("fn")) return kernel.functions.push_back(function(start));
+    refuse_late_option();
     if (peek().kind != Token::Name) expected("a let, a store or `}`", kStatementForm);
     const Identifier name = identifier(kStatementForm);
     StoreSyntax store{.lets_above = kernel.lets.size()};
-    store.target =
-        node(Expr::Index, name.text, name.span, accept("[") ? expressions("]") : operands());
+    store.target = node(Expr::Index, name.text, name.span, accept("[") ? indices() : operands());
+    if (store.target.has_hole) {
+      fail_at(source_, store.target.span, "a slice can't be written",
+              "name each index, as in y[t, h] = x[t, h]");
+    }
     expect("=", kStatementForm);
     store.value = expression();
     if (accept("where")) store.condition = expression();
@@ -267,12 +280,22 @@ class Parser {
 
   std::vector<Expr> indices() {
     std::vector<Expr> items;
+    ++open_indices_;
     list("]", [&] {
       const Span span = peek().span;
       items.push_back(accept(":") ? Expr{.kind = Expr::Hole, .span = span, .has_hole = true}
                                   : expression());
+      const bool goes_on = peek().kind == Token::Name || peek().kind == Token::Integer ||
+                           precedence_of(peek().text).has_value();
+      const bool is_hole = items.back().kind == Expr::Hole;
+      if (peek().text == ":" || (is_hole && goes_on)) refuse_partial_slice();
     });
+    --open_indices_;
     return items;
+  }
+
+  [[noreturn]] void refuse_partial_slice() const {
+    fail_at(source_, peek().span, "a `:` must be a whole index", kSliceForm);
   }
 
   // An expression whose operators bind at least as tightly as `loosest`.
@@ -310,6 +333,7 @@ class Parser {
                   operands(expression(token.text == "not" ? Not : Sign)));
     }
     if (accept("if")) return conditional(token.span);
+    if (token.text == ":" && open_indices_ > 0) refuse_partial_slice();
     if (!accept("(")) expected("a value", "write a number, a name, an element or a call");
     Expr inner = expression();
     expect(")", "close the bracket");
@@ -372,6 +396,7 @@ class Parser {
   std::vector<Token> tokens_;
   size_t next_ = 0;
   int nesting_ = 0;
+  int open_indices_ = 0;
   bool in_signature_ = false;
 };
 

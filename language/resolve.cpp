@@ -6,9 +6,11 @@
 
 #include "language/builtins.h"
 #include "language/library.h"
+#include "language/parser.h"
 #include "language/spelling.h"
 #include "support/error.h"
 #include "support/text.h"
+#include "templates/templates.h"
 
 namespace isobit::language {
 namespace {
@@ -17,6 +19,18 @@ struct Symbol {
   enum Kind : uint8_t { Value, Type, Function, Let, Input, InOut, Output } kind = Value;
   size_t rank = 0;  // Of a Function, its number of arguments.
 };
+
+// The shipped file of functions that would make `name` available.
+std::optional<std::string_view> file_with(std::string_view name) {
+  if (name.starts_with('_')) return std::nullopt;
+  for (const std::string_view file : templates::functions_names()) {
+    const Source source = normalized({"", std::string(*templates::functions_source(file))});
+    for (const FunctionSyntax& function : parse_file(source).functions) {
+      if (function.name.text == name) return file;
+    }
+  }
+  return std::nullopt;
+}
 
 class Resolver {
  public:
@@ -163,13 +177,31 @@ class Resolver {
       fail_at(source_, use.span, fmt::format("the output `{}` can't be read", use.text),
               "name the value with `let`, and use that in both places");
     }
+    if (!use.operands.empty() && is_scalar_parameter(use.text)) {
+      fail_at(source_, use.span, fmt::format("`{}` is one value, and has no axes", use.text),
+              fmt::format("to take a slice, declare the parameter as {}[i]", use.text));
+    }
     check_rank(source_, use, use.span, symbol.rank);
+  }
+
+  bool is_scalar_parameter(std::string_view name) const {
+    return function_ != nullptr &&
+           std::ranges::any_of(function_->parameters, [&](const Formal& each) {
+             return each.name.text == name && each.kind == Formal::Scalar;
+           });
   }
 
   [[noreturn]] void unknown_function(const Expr& call) const {
     const std::string problem = fmt::format("unknown function `{}`", call.text);
+    if (is_scalar_parameter(call.text)) {
+      fail_at(source_, call.span, problem,
+              fmt::format("to take a function, declare the parameter as {}(value)", call.text));
+    }
     if (scope_.contains(call.text)) {
       fail_at(source_, call.span, problem, "index a tensor or a let with square brackets");
+    }
+    if (const auto file = file_with(call.text)) {
+      fail_at(source_, call.span, problem, fmt::format("write `import {}` above", *file));
     }
     std::vector<std::string_view> known(std::begin(kReductions), std::end(kReductions));
     for (const Builtin& builtin : kBuiltins) {
@@ -313,7 +345,7 @@ void check_argument(const Source& source, const Formal& formal, const Expr& argu
   }
   if (formal.kind == Formal::Indexed && !argument.has_hole) {
     fail_at(source, place,
-            fmt::format("`{}` has {}, but this is one value", formal.name.text,
+            fmt::format("the parameter `{}` has {}, but this is one value", formal.name.text,
                         count_of(formal.arity, "axis", "axes")),
             "pass a slice, with `:` for each axis that stays open, as in x[t, :]");
   }

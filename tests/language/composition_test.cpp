@@ -137,6 +137,18 @@ TEST(Options, HaveDefaultsThatAVariantReplaces) {
               ElementsAre(3, 5.5));
 }
 
+TEST(Options, DecideConditionsOnTheirArithmetic) {
+  const std::string text =
+      R"(kernel k(x: if 2*n - 1 > 8 then f32[3, 2] else f32[2, 3]) -> (y: f32[2])
+    option n = 4
+    requires n % 2 == 0
+  { y[t] = if n / 2 + 1 == 3 then x[t, 2] else x[2, t] }
+  )";
+  EXPECT_THAT(results_of(text), ElementsAre(3, 6));
+  EXPECT_THAT(results_of(text + "kernel k = k(n = 6)"), ElementsAre(5, 6));
+  expect_all({{text + "kernel k = k(n = 3)", "k requires n % 2 == 0", "options"}});
+}
+
 TEST(Options, DecideTheSignature) {
   EXPECT_EQ(last_of(variant("bias = false")).signature.text, "k(x: f32[2, 3]) -> (y: f32[2])");
   EXPECT_EQ(last_of(variant("bias = true")).signature.text,
@@ -186,7 +198,16 @@ TEST(Diagnostics, Composition) {
   expect_all({
       {call("x[t, :]"), "a slice isn't a value", "fn f(x[i])"},
       {call("exp(x[t, :])"), "a slice isn't a value", "give an index"},
-      {"fn f(a) = a[:]", "has 0 axes", "each axis"},
+      {"fn f(a) = a[:]", "is one value, and has no axes", "declare the parameter as a[i]"},
+      {"fn f(g, a) = g(a)", "unknown function `g`", "declare the parameter as g(value)"},
+      {call("total(x[t, 0:2])"), "a `:` must be a whole index", "let part"},
+      {call("total(x[t, :2])"), "a `:` must be a whole index", "let part"},
+      {call("total(x[t, : / 2])"), "a `:` must be a whole index", "let part"},
+      {call("total(x[t, 1 + :])"), "a `:` must be a whole index", "let part"},
+      {over_matrix("", "y[:] = x[:, 0]"), "a slice can't be written", "name each index"},
+      {call("softmax(x[t, :], 0)"), "unknown function `softmax`", "`import rows`"},
+      {over_matrix("", "option a = 1 y[t] = a"), "can't be declared here", "after the kernel's"},
+      {"kernel k(x: f32[N]) requires N > 1 option a = 1 {}", "can't be declared here", "before"},
       {call("total(x[t, 0])"), "`a` has 1 axis, but this is one value", "x[t, :]"},
       {call("total(x[:, :])"), "this slice has 2 axes", "one `:` for each"},
       {call("total(x[:])"), "`x` has 2 axes", "each axis"},
