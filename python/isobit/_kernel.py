@@ -97,6 +97,12 @@ class Kernel:
     def _bindings(self, values: dict[str, Any]) -> Bindings:
         if not values:
             return ()
+        for name, value in values.items():
+            if isinstance(value, float):
+                Call(self.name).fail(
+                    f"{name}={value!r} is neither a size nor a dtype. Options are set by "
+                    "with_options(), not by a call"
+                )
         return tuple((name, _size_or_dtype(value)) for name, value in values.items())
 
     def _bind(

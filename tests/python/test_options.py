@@ -35,6 +35,8 @@ def test_a_kernels_options_are_set_by_name():
     assert_same_bits(copy.deepcopy(variant)(x, bias), expected)
     with pytest.raises(ValueError, match="shift has no option `limt`; did you mean `limit`"):
         shift.with_options(limt=1)
+    with pytest.raises(ValueError, match=r"shift: limit=0\.5 is neither .* with_options"):
+        shift(x, limit=0.5)
 
 
 def test_options_reach_a_traced_layer():
