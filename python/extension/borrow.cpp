@@ -21,10 +21,13 @@ void append_bytes(std::string& key, const T* values, size_t count = 1) {
 bool may_not_be_its_bytes(nb::handle object, const Borrowed& borrowed) {
   static const nb::handle is_negated = PyUnicode_InternFromString("is_neg");
   static const nb::handle offset = PyUnicode_InternFromString("storage_offset");
+  // Each question costs a tenth of a microsecond, and no offset is as large as a GPU's addresses.
+  constexpr uintptr_t kLargestStorage = uintptr_t{1} << 40;
   const auto [code, bits, lanes] = borrowed.tensor.dtype;
-  return code == kDLComplex || object.attr(is_negated)().is(Py_True) ||
-         reinterpret_cast<uintptr_t>(borrowed.data()) ==
-             nb::cast<uintptr_t>(object.attr(offset)()) * (bits * lanes / 8);
+  const auto address = reinterpret_cast<uintptr_t>(borrowed.data());
+  if (code == kDLComplex || object.attr(is_negated)().is(Py_True)) return true;
+  return address < kLargestStorage &&
+         address == nb::cast<uintptr_t>(object.attr(offset)()) * (bits * lanes / 8);
 }
 
 }  // namespace

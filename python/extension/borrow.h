@@ -18,7 +18,7 @@ namespace nb = nanobind;
 
 // Valid while the tensor lives and isn't resized. None is borrowed as a tensor of no type.
 struct Borrowed {
-  DLTensor tensor{};
+  DLTensor tensor{.device = {kDLCPU}};
   bool read_only = false;
   PyTypeObject* type = nullptr;
   const DLPackExchangeAPI* table = nullptr;

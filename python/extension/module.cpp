@@ -40,7 +40,7 @@ void translate_error(const std::exception_ptr& thrown, void* compile_error) {
 }
 
 // A comment in a kernel's file need not be UTF-8.
-nb::str to_str(std::string_view text) {
+nb::str to_str(const std::string& text) {
   PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace");
   if (!decoded) throw nb::python_error();
   return nb::steal<nb::str>(decoded);
