@@ -76,6 +76,12 @@ def test_a_norm_over_all_the_heads_is_refused(tmp_path):
         pad_checkpoint(tmp_path / "in", tmp_path / "out", 3)
 
 
+def test_heads_that_transformers_would_reject_are_refused(tmp_path):
+    tiny_model("deepseek_v2", hidden_size=64).save_pretrained(tmp_path / "in")
+    with pytest.raises(ValueError, match="heads must divide hidden_size, 64"):
+        pad_checkpoint(tmp_path / "in", tmp_path / "out", 3)
+
+
 def test_only_the_decoder_of_a_multimodal_model_grows(tmp_path):
     text = tiny_model("mixtral").config
     vision = transformers.CLIPVisionConfig(
