@@ -117,7 +117,12 @@ std::vector<Part> parts_of(const ModelLayer& layer, const WeightFormat& weights,
     if (!weights.fp8_scales || !weights.left_out.empty()) {
       parts.push_back(experts_part(layer, variant_of(layer.form, dtype), options, dtype, shared));
     }
-    if (layer.router) parts.push_back(router_part(layer, *layer.router, dtype, shared));
+    if (auto router = layer.router) {
+      parts.push_back(router_part(layer, *router, dtype, shared));
+      // vLLM and SGLang mostly apply the scale after the experts.
+      router->scale = 1;
+      if (shared == 0) parts.push_back(router_part(layer, *router, dtype, shared));
+    }
   }
   if (!layer.shared || !sweep.fuses_shared.contains(false)) return parts;
   const SharedExpert& shared = *layer.shared;

@@ -240,16 +240,16 @@ TEST(Models, EachFamilyGetsItsLayerItsRouterAndItsSharedExpert) {
         gate}},
       {"deepseek_v3",
        {"moe_fp8/E=256/F=bf16/H=7168/I=2048/S=8/T=1", route("B=f32/E=256/F=f32/G=8/K=8", 1, 1, 4),
-        shared(2048)}},
+        route("B=f32/E=256/F=f32/G=8/K=8", 1, 1, 4), shared(2048)}},
       {"glm4_5_air",
        {"moe/E=128/F=bf16/H=4096/I=1408/S=8/T=1", route("B=f32/E=128/F=f32/G=1/K=8", 1, 1),
         shared(1408)}},
       {"glm5",
        {"moe/E=256/F=bf16/H=6144/I=2048/S=8/T=1", route("B=f32/E=256/F=f32/G=1/K=8", 1, 1),
-        shared(2048)}},
+        route("B=f32/E=256/F=f32/G=1/K=8", 1, 1), shared(2048)}},
       {"kimi_k2",
        {"moe_fp8/E=384/F=bf16/H=7168/I=2048/S=8/T=1", route("B=f32/E=384/F=f32/G=1/K=8", 1, 1),
-        shared(2048)}},
+        route("B=f32/E=384/F=f32/G=1/K=8", 1, 1), shared(2048)}},
       {"gpt_oss",
        {"fused_experts/E=128/F=bf16/H=2880/I=2880/S=4/T=1", route("E=128/F=bf16/G=1/K=4", 1, 0)}},
       {"llama4_scout",
@@ -277,6 +277,9 @@ TEST(Models, TheTypeDecidesWhatTheKeysLeaveOut) {
     const Case planned = plan_for_one_token(config_of(model)).workload.at(1);
     EXPECT_EQ(name_of(planned), name_of(Case{Kernel::from_source(text), planned.bindings}));
   }
+  // Engines that apply the scale later call the router without it.
+  const Case second = plan_for_one_token(config_of("kimi_k2")).workload.at(2);
+  EXPECT_EQ(name_of(second), name_of(Case{Kernel::from_source(unscaled), second.bindings}));
 }
 
 TEST(Models, ParallelismDividesTheWidthAndTheExperts) {
