@@ -158,7 +158,13 @@ void bind_dispatcher(nb::module_& module) {
       .def(nb::init<std::optional<Kernel>, std::vector<TensorView>, std::vector<int>, nb::callable,
                     nb::callable, nb::callable, nb::callable>(),
            "kernel"_a.none(), "views"_a, "sources"_a, "allocate"_a, "workspace"_a, "stream"_a,
-           "explain"_a);
+           "explain"_a)
+      .def(
+          "prepare",
+          [](const DispatchPlan& plan) {
+            if (plan.kernel) plan.kernel->prepare(plan.views);
+          },
+          nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Dispatcher>(module, "Dispatcher")
       .def(nb::init<nb::callable>())

@@ -4,6 +4,7 @@ A planner runs once for each layout of a call's tensors. It checks them, picks a
 how the kernel sees each one. `dispatch` then repeats such calls in C++ alone.
 """
 
+import concurrent.futures
 import contextlib
 import contextvars
 import dataclasses
@@ -11,7 +12,7 @@ import functools
 import math
 import numbers
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from isobit import _core, _dtypes, _frameworks
@@ -109,6 +110,30 @@ def tuning() -> Iterator[list[TuningResult]]:
         yield results
     finally:
         _tuned.reset(token)
+
+
+class _Planned(Exception):
+    """Carries a plan out of a call that must not run."""
+
+
+_only_planning = contextvars.ContextVar("only_planning", default=False)
+
+
+def prepare_all(calls: Iterable[Callable[[], object]]) -> None:
+    """Compiles, in parallel, what each of these calls of one operation needs. None of them runs."""
+    plans: list[_core.DispatchPlan] = []
+    token = _only_planning.set(True)
+    _dispatcher.forget_plans()
+    try:
+        for call in calls:
+            try:
+                call()
+            except _Planned as planned:
+                plans += planned.args
+    finally:
+        _only_planning.reset(token)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        list(threads.map(_core.DispatchPlan.prepare, plans))
 
 
 class Call:
@@ -214,6 +239,8 @@ class Call:
 
     def plan(self, kernel: _core.Kernel | None, arguments: Sequence[Layout]) -> _core.DispatchPlan:
         plan = self._plan(kernel, arguments)
+        if _only_planning.get():
+            raise _Planned(plan)
         results = _tuned.get()
         if results is not None and kernel and all(all(each.shape) for each in arguments):
             results.append(self.tune(kernel, arguments))
