@@ -21,6 +21,7 @@ file(MAKE_DIRECTORY "${package}/bin")
 foreach(entry IN LISTS entries)
   file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/isobit/${entry}" "${package}/${entry}" SYMBOLIC)
 endforeach()
+file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/isobit_plugins" "${package}_plugins" SYMBOLIC)
 file(CREATE_LINK "${PROJECT_BINARY_DIR}/isobit" "${package}/bin/isobit" SYMBOLIC)
 
 file(GLOB sources CONFIGURE_DEPENDS extension/*.cpp)

@@ -1,0 +1,233 @@
+"""The plugin for vLLM.
+
+vLLM runs a MoE layer inside one custom operation, so torch.compile never sees these calls.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import vllm.model_executor.layers.fused_moe.modular_kernel as mk
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
+    MoEPrepareAndFinalizeNoDPEPModular,
+)
+from vllm.model_executor.layers.fused_moe.router import base_router
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+
+from isobit._frameworks import Tensor
+from isobit.engines._layers import Experts, Options, Router, require_fp8_block
+from isobit.engines._startup import Report, Unsupported, wrap
+
+# A subclass may compute anything, so only these very classes are known.
+_PLAIN_LAYERS = ("MoERunner", "RoutedExperts", "GptOssRoutedExperts")
+_FP8_METHODS = ("Fp8MoEMethod", "CompressedTensorsW8A8Fp8MoEMethod")
+_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
+
+_report = Report()
+
+
+def _always(*_: object) -> bool:
+    return True
+
+
+class IsobitExperts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
+    """Each layer has a subclass, which sets `run`."""
+
+    run: Experts
+    expects_unquantized_inputs = True
+    # vLLM asks these only when it chooses by itself.
+    _supports_current_device = _supports_no_act_and_mul = staticmethod(_always)
+    _supports_quant_scheme = _supports_activation = staticmethod(_always)
+    _supports_parallel_config = _supports_batch_invariance = staticmethod(_always)
+
+    @staticmethod
+    def activation_format() -> Any:
+        return mk.FusedMoEActivationFormat.Standard
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceNoOP()
+
+    def workspace_shapes(self, M: int, N: int, K: int, *_: Any) -> tuple[tuple[int, ...], ...]:
+        return (0,), (0,), (M, K)
+
+    def compute(self, x: Tensor, weights: Tensor, ids: Tensor, **tensors: Any) -> Tensor:
+        return self.run(
+            x,
+            weights,
+            ids,
+            w1_bias=self.w1_bias,
+            w2_bias=self.w2_bias,
+            w1_scale=self.w1_scale,
+            w2_scale=self.w2_scale,
+            block_shape=self.block_shape,
+            **tensors,
+        )
+
+    def apply(
+        self,
+        *,
+        output: Tensor,
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None,
+        apply_router_weight_on_input: bool,
+        **_: Any,
+    ) -> None:
+        if apply_router_weight_on_input:  # The exchange of tokens has applied it.
+            topk_weights = torch.ones_like(topk_weights)
+        self.compute(
+            hidden_states, topk_weights, topk_ids, w1=w1, w2=w2, expert_map=expert_map, out=output
+        )
+
+
+def _apply_kernel(
+    original: Callable[..., Tensor],
+    kernel: Any,
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    **rest: Any,
+) -> Tensor:
+    """Where no tokens are exchanged, the steps around the experts would only add a copy."""
+    experts = kernel.fused_experts
+    is_local = type(kernel.prepare_finalize) is MoEPrepareAndFinalizeNoDPEPModular
+    if not is_local or not isinstance(experts, IsobitExperts):
+        return original(kernel, hidden_states, w1, w2, topk_weights, topk_ids, **rest)
+    return experts.compute(
+        hidden_states, topk_weights, topk_ids, w1=w1, w2=w2, expert_map=rest["expert_map"]
+    )
+
+
+def _activation(config: Any) -> Options:
+    name, limit = config.activation.value, config.swiglu_limit
+    if name == "silu":
+        return {"activation": name, "limit": limit}
+    if name == "swiglustep":
+        return {"activation": "silu", "limit": limit or 7.0, "limit_after_activation": True}
+    if name == "swigluoai_uninterleave" and config.swiglu_beta == 1:
+        alpha = config.swiglu_alpha or 1.0
+        return {"activation": "swigluoai", "interleaved": False, "limit": limit, "alpha": alpha}
+    if name == "situ":
+        caps = config.activation_situ_beta, config.activation_situ_linear_beta
+        return {"activation": "silu", "gate_softcap": caps[0], "up_softcap": caps[1]}
+    if name.endswith("_no_mul"):
+        return {"activation": name.removesuffix("_no_mul"), "gated": False}
+    return {"activation": name}
+
+
+def _most_tokens(config: Any) -> int:
+    """The ranks that exchange tokens may all send theirs to one."""
+    return int(config.max_num_tokens * config.dp_size * config.pcp_size)
+
+
+def _require_plain(runner: Any) -> None:
+    for part in (runner, runner.routed_experts):
+        if type(part).__name__ not in _PLAIN_LAYERS:
+            raise Unsupported(f"the model has a {type(part).__name__} of its own")
+
+
+def _take_experts(runner: Any) -> None:
+    layer, config = runner.routed_experts, runner.moe_config
+    method = layer.quant_method
+    is_fp8 = type(method).__name__ in _FP8_METHODS
+    _require_plain(runner)
+    if not is_fp8 and type(method).__name__ != "UnquantizedFusedMoEMethod":
+        raise Unsupported(f"they are run by {type(method).__name__}")
+    if config.moe_backend != "auto":
+        raise Unsupported(f"--moe-backend is {config.moe_backend}")
+    if config.is_lora_enabled:
+        raise Unsupported("LoRA is on")
+    if config.rocm_aiter_fmoe_enabled:
+        raise Unsupported("AITER is on")
+    if config.moe_parallel_config.use_all2all_kernels:
+        backend = config.moe_parallel_config.all2all_backend
+        if backend not in ("allgather_reducescatter", "deepep_high_throughput"):
+            raise Unsupported(f"--all2all-backend is {backend}")
+    if is_fp8:
+        require_fp8_block(method.weight_block_size)
+        if method.fp8_backend == Fp8MoeBackend.MARLIN:
+            raise Unsupported("this GPU has no FP8 products")
+    run = Experts(
+        _most_tokens(config),
+        config.in_dtype,
+        layer.apply_router_weight_on_input,
+        _activation(config),
+    )
+    method.experts_cls = type("IsobitExperts", (IsobitExperts,), {"run": run})
+    # For Triton's kernels, vLLM leaves the weights as the checkpoint has them.
+    if is_fp8:
+        method.fp8_backend = Fp8MoeBackend.TRITON
+    else:
+        method.unquantized_backend = UnquantizedMoeBackend.TRITON
+
+
+def _groups(router: Any, experts: int) -> Options:
+    groups = getattr(router, "num_expert_group", 1)
+    if groups == 1:
+        return {}
+    if experts <= groups or experts % groups:
+        raise Unsupported(f"it has {groups} groups of {experts} experts")
+    return {"groups": groups, "top_groups": router.topk_group}
+
+
+def _take_router(runner: Any) -> None:
+    router, config = runner.router, runner.moe_config
+    _require_plain(runner)
+    if type(router).__name__ not in _ROUTERS:
+        raise Unsupported(f"it is a {type(router).__name__}")
+    if runner.routed_experts.quant_method.is_monolithic:
+        raise Unsupported("its experts' kernel routes by itself")
+    if getattr(router, "_hash_indices_table", None) is not None:
+        raise Unsupported("it routes by token ids")
+    if getattr(router, "num_fused_shared_experts", 0):
+        raise Unsupported("it adds slots for shared experts")
+    run = Router(
+        _most_tokens(config),
+        top_k=router.top_k,
+        scoring=router.scoring_func,
+        renormalize=router.renormalize,
+        scale=getattr(router, "routed_scaling_factor", 1.0),
+        **_groups(router, config.num_logical_experts),
+    )
+    original = router._compute_routing
+    # From 0.35, a router marks the rows that only pad a batch, so that the experts skip them.
+    padding_of = getattr(base_router, "get_moe_padding_mask", lambda _: None)
+
+    def compute_routing(hidden: Tensor, logits: Tensor, *rest: Any, **more: Any) -> Any:
+        # A model may add a bias for image tokens after it has built the layer.
+        if getattr(router, "bias_vl", None) is not None:
+            return original(hidden, logits, *rest, **more)
+        weights, ids = run(logits, getattr(router, "e_score_correction_bias", None))
+        if (padding := padding_of(len(ids))) is not None:
+            ids.masked_fill_(padding[:, None], -1)
+        return weights, ids
+
+    router._compute_routing = compute_routing
+
+
+def _build_layer(original: Callable[..., None], runner: Any, *rest: Any, **more: Any) -> None:
+    original(runner, *rest, **more)
+    _report.offer("experts", functools.partial(_take_experts, runner))
+    _report.offer("router", functools.partial(_take_router, runner))
+
+
+def _load_model(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    model = original(*arguments, **keywords)
+    _report.announce("vLLM")
+    return model
+
+
+@functools.cache
+def install() -> None:
+    moe = "vllm.model_executor.layers.fused_moe"
+    wrap(f"{moe}.runner.moe_runner:MoERunner", "__init__", _build_layer)
+    wrap(f"{moe}.modular_kernel:FusedMoEKernel", "apply", _apply_kernel)
+    wrap("vllm.model_executor.model_loader.base_loader:BaseModelLoader", "load_model", _load_model)
