@@ -79,7 +79,7 @@ NodeId without_end_mask(Program& program, NodeId operand, const Blocks& blocks) 
 
 // What keeps a Fold from being one product, in the order in which it is checked. With Uncovered it
 // still steps through its operands block by block.
-enum class Flaw { NoDot, Condition, SeveralDots, Length, Indices, Uncovered, None };
+enum class Flaw { NoDot, Condition, SeveralDots, Length, Computed, Indices, Uncovered, None };
 
 struct Reading {
   Flaw flaw = Flaw::NoDot;
@@ -100,6 +100,11 @@ Reading read_fold(const Program& program, NodeId fold) {
   if (blocks.count <= 0 || blocks.length <= 0 || blocks.length % kBlockUnit != 0) {
     return {Flaw::Length};
   }
+  const auto is_computed = [&](NodeId operand) {
+    const Op op = program[unmasked(program, operand)].op;
+    return op != Op::Load && op != Op::Let;
+  };
+  if (std::ranges::any_of(operands, is_computed)) return {Flaw::Computed};
   std::vector<VarId> outer = program.free_variables(dot);
   std::erase(outer, blocks.block);
   const auto steps_by_block = [&](NodeId operand) {
@@ -121,6 +126,8 @@ std::string describe(Flaw flaw) {
       return "its term has several dots";
     case Flaw::Length:
       return fmt::format("its range must be static, and its dot's a multiple of {}", kBlockUnit);
+    case Flaw::Computed:
+      return "an operand is computed in the dot; name it in a `let`, which is then stored whole";
     case Flaw::Indices:
       return "both operands must use the two indices only as B*b + k, and the scales no index that "
              "the dot lacks";
