@@ -25,6 +25,7 @@ constexpr double kCyclesPerDependentOperation = 1.2;
 constexpr double kBaseRegisters = 34;
 constexpr double kHeldBytesPerRegister = 6.25;  // Not all loads are in flight at one time.
 constexpr double kMostRegistersInThread = 128;  // Past this, loads wait for registers.
+constexpr double kSkippedTurn = 0.25;  // A wave with no item still issues this share of a turn.
 constexpr double kIdleBlocks = 1.0 / 3;  // A block's place is taken until its slowest wave ends.
 
 constexpr double kHostOperationsPerMicrosecond = 6000;
@@ -76,7 +77,7 @@ void add_in_slice(Effort& slice, const Part& part, const Effort& item, const Set
   const double worked =
       tiling.group <= wave ? std::min(busy_threads / setting.knobs.group, turns) : turns;
   const double skipped = turns - worked;
-  slice.operations += worked * item.operations;
+  slice.operations += (worked + kSkippedTurn * skipped) * item.operations;
   slice.bytes += items / tiling.batch * item.bytes;
   slice.held_bytes = std::max(slice.held_bytes, item.held_bytes);
   slice.kept_registers = std::max(slice.kept_registers, item.kept_registers);
