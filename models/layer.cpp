@@ -87,7 +87,7 @@ ModelRouter router_of(const Section& fields, const ModelLayer& layer) {
                      .scoring = one_of(kScorings, fields["scoring"].word(), fields["scoring"]),
                      .renormalize = fields["renormalize"].flag() && !fields.nulls("renormalize"),
                      .has_bias = fields["bias"].flag() || method == kMethods.back(),
-                     .scale = fields["scale"].factor().value_or(1)};
+                     .scale = fields.nulls("scale") ? 1 : fields["scale"].factor().value_or(1)};
   if (router.scale == 0) fields["scale"].refuse("a positive number");
   if (router.scoring == "softmax" && fields["softmax_of_chosen"].flag()) router.renormalize = true;
   // The routers with a bias don't read the method.
@@ -107,7 +107,8 @@ ModelRouter router_of(const Section& fields, const ModelLayer& layer) {
 }
 
 std::optional<SharedExpert> shared_expert_of(const Section& fields, const ModelLayer& layer) {
-  const std::optional<int64_t> count = fields["shared_experts"].size();
+  const std::optional<int64_t> count =
+      fields.nulls("shared_experts") ? std::nullopt : fields["shared_experts"].size();
   const std::optional<int64_t> own = fields["shared_width"].size();
   const int64_t width = !own                                    ? layer.width * count.value_or(0)
                         : fields["shared_width_is_each"].flag() ? *own * count.value_or(1)
@@ -134,6 +135,7 @@ ModelLayer layer_of(const Section& fields, std::vector<std::string>& notes) {
   ModelLayer layer{.experts = fields.required_size("experts"),
                    .top_k = fields.required_size("top_k")};
   if (layer.top_k > layer.experts) fields["top_k"].refuse(fmt::format("at most {}", layer.experts));
+  if (fields["other_biases"].flag()) fields["other_biases"].refuse("false");
   layer.hidden = fields.required_size("hidden");
   layer.channels = fields["latent"].size() > 0 ? fields.required_size("latent") : layer.hidden;
   layer.width = fields.required_size(fields["width"] ? "width" : "any_width");

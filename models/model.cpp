@@ -9,6 +9,7 @@
 
 #include "models/layer.h"
 #include "models/section.h"
+#include "models/table.h"
 #include "models/weight_format.h"
 #include "support/error.h"
 #include "support/files.h"
@@ -44,11 +45,11 @@ Value whole(const json& document, std::string_view origin) {
        value.origin, value.key, json_excerpt(*value.json));
 }
 
-// A key that is false or 0 most likely names something that the model doesn't do.
 void check_keys(const Section& section, Model& model) {
   std::vector<std::string_view> off;
   for (const Value& value : section.unknown_keys()) {
-    if (*value.json != false && *value.json != 0 && !value.json->empty()) refuse_unknown(value);
+    const bool is_off = *value.json == false || *value.json == 0 || value.json->empty();
+    if (!is_off || models::is_on_by_default(value.key)) refuse_unknown(value);
     off.push_back(value.key);
   }
   if (off.empty()) return;

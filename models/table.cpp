@@ -66,9 +66,17 @@ bool is_unknown_key(const std::string& key) {
   const json& table = family_table();
   const std::string name = lowercase(key);
   if (!matches_any(name, table.at("watched")) || matches_any(name, table.at("inert"))) return false;
+  if (matches_any(name, table.at("elsewhere")) &&
+      !matches_any(name, table.at("names_of_the_layer"))) {
+    return false;
+  }
   return std::ranges::none_of(table.at("fields"), [&](const json& field) {
     return field.contains("keys") && matches_any(key, field.at("keys"));
   });
+}
+
+bool is_on_by_default(std::string_view key) {
+  return matches_any(lowercase(key), family_table().at("on_by_default"));
 }
 
 }  // namespace isobit::models

@@ -15,5 +15,7 @@ const nlohmann::json* family_of_class(std::string_view name);
 
 // Whether a key could change a layer, and is neither a field's nor inert.
 bool is_unknown_key(const std::string& key);
+// Whether such a key could change the layer even when it is false.
+bool is_on_by_default(std::string_view key);
 
 }  // namespace isobit::models

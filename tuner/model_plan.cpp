@@ -180,7 +180,7 @@ std::string summary_of(const Model& model, const std::map<DType, Sweep>& sweeps)
   const auto scales = model.weights.fp8_scales;
   return fmt::format(
       "{}: {} of {} experts, hidden size {}, width {}, {}{}, {} routing{}{}", model.type,
-      layer.top_k, layer.experts, layer.channels, layer.width, dtypes,
+      layer.top_k, layer.experts, layer.hidden, layer.width, dtypes,
       scales ? fmt::format(" with FP8 experts scaled by {}", scaled_by(*scales)) : "",
       layer.router ? layer.router->scoring : "its own",
       layer.shared ? fmt::format(", shared width {}", layer.shared->width) : "",

@@ -25,7 +25,7 @@ constexpr double kCyclesPerDependentOperation = 1.2;
 constexpr double kBaseRegisters = 34;
 constexpr double kHeldBytesPerRegister = 6.25;  // Not all loads are in flight at one time.
 constexpr double kMostRegistersInThread = 128;  // Past this, loads wait for registers.
-constexpr double kSkippedTurn = 0.25;  // A wave with no item still issues this share of a turn.
+constexpr double kSkippedTurn = 0.25;    // A wave with no item still issues this share of a turn.
 constexpr double kIdleBlocks = 1.0 / 3;  // A block's place is taken until its slowest wave ends.
 
 constexpr double kHostOperationsPerMicrosecond = 6000;

@@ -9,17 +9,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from isobit._model_files import CONFIG, model_folder, read_object
+from isobit._model_files import CONFIG, files_not_fetched, model_folder, read_object
 from isobit._pad_plan import PadPlan, plan_padding
 from isobit._padding import Growth
 from isobit._safetensors import Shard
-from isobit._sizes import VOCABULARY
+from isobit._sizes import VOCABULARY, scopes_of
 
 _INDEX = "model.safetensors.index.json"
 _GENERATION = "generation_config.json"
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".gguf", ".ckpt", ".h5", ".msgpack", ".onnx")
 _WEIGHTS = (".safetensors", ".index.json", *_OTHER_WEIGHTS)
 _TOOLS_FOLDERS = (".git", ".cache")
+_UNPADDED = "it may hold weights that are not padded"
 _MOST_GPUS = 1024
 
 
@@ -105,7 +107,7 @@ def _copy_other_files(source: Path, target: Path, above: tuple[Path, ...]) -> It
         elif not path.is_file():
             reason = "it is not a file"
         elif path.name.endswith(_WEIGHTS):
-            reason = "it may hold weights that are not padded"
+            reason = _UNPADDED
         else:
             shutil.copyfile(path, copy)
         if reason:
@@ -116,18 +118,27 @@ def _hide_new_tokens(source: Path, target: Path, plan: PadPlan) -> Iterator[str]
     old, new = plan.changes.get(VOCABULARY, (0, 0))
     if old == new:
         return
-    note = f"the new tokens {old} to {new - 1} have logits of 0, and must not be sampled"
     if (source / _GENERATION).is_file():
         settings = read_object(source / _GENERATION)
-        hidden = settings.get("suppress_tokens") or []
-        if not isinstance(hidden, list):
-            raise ValueError(f"{_GENERATION}: suppress_tokens must be a list, not {hidden!r}")
-        settings["suppress_tokens"] = [*hidden, *range(old, new)]
-        # Otherwise transformers may make the settings anew from config.json.
-        settings.pop("_from_model_config", None)
-        _write_json(target / _GENERATION, settings)
-        note += f"; {_GENERATION} suppresses them for transformers"
-    yield note
+    else:
+        # With that file, transformers no longer takes the special tokens from config.json.
+        settings = {
+            key: scope[key]
+            for scope in reversed(scopes_of(plan.config))
+            for key in _SPECIAL_TOKENS
+            if scope.get(key) is not None
+        }
+    hidden = settings.get("suppress_tokens") or []
+    if not isinstance(hidden, list):
+        raise ValueError(f"{_GENERATION}: suppress_tokens must be a list, not {hidden!r}")
+    settings["suppress_tokens"] = [*hidden, *range(old, new)]
+    # Otherwise transformers may make the settings anew from config.json.
+    settings.pop("_from_model_config", None)
+    _write_json(target / _GENERATION, settings)
+    yield (
+        f"the new tokens {old} to {new - 1} have logits of 0, and must not be sampled; "
+        f"{_GENERATION} suppresses them for transformers"
+    )
 
 
 def pad_checkpoint(model: str | Path, target: Path, gpus: int) -> None:
@@ -159,6 +170,8 @@ def pad_checkpoint(model: str | Path, target: Path, gpus: int) -> None:
         _write_json(folder / _INDEX, _index(shards, plan.growths))
         for note in _copy_other_files(source, folder, (folder,)):
             print(f"note: {note}")
+        for name in files_not_fetched(model, source):
+            print(f"note: {model}/{name} is left out, as {_UNPADDED}")
         # The config comes last, since it makes a folder look like a model.
         _write_json(folder / CONFIG, plan.config)
     print(f"padded {len(plan.growths)} of {len(entries)} tensors into {target}")

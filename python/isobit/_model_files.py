@@ -44,6 +44,19 @@ def model_folder(
         raise OSError(f"{name} is no folder here, and can't be downloaded: {error}") from None
 
 
+def files_not_fetched(model: str | os.PathLike[str], folder: Path) -> list[str]:
+    """Those on the Hub that `folder`, from model_folder, lacks. Offline, it gives a placeholder."""
+    if folder == Path(model):
+        return []
+    from huggingface_hub import list_repo_files
+
+    try:
+        names = list_repo_files(os.fspath(model), revision=folder.name)
+    except Exception:  # As above.
+        return ["(any file that the cache lacks)"]
+    return [name for name in names if not (folder / name).exists()]
+
+
 def read_object(path: Path) -> dict[str, Any]:
     """Comments and trailing commas are allowed. Key order and infinities are kept."""
     if not path.is_file():

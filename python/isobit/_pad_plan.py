@@ -147,7 +147,20 @@ class _Planner:
             values[LINEAR_HEADS] = _rounded(count, step, step)
         if HEADS not in self.keys:
             return values
-        count, groups = self.sizes.size(HEADS), self.sizes.kv_heads
+        count = self.sizes.size(HEADS)
+        try:
+            grown = self._attention_heads(count)
+            self._check_scope("heads", [*grown])
+        except ValueError:
+            # Where only the KV heads don't divide, the rest is padded, and a note names them.
+            if count % self._head_step([HEADS, LINEAR_HEADS], count):
+                raise
+            return values
+        return values | grown
+
+    def _attention_heads(self, count: int) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        groups = self.sizes.kv_heads
         hidden = self.decoder.get("hidden_size")
         choices = list(self._head_choices(count, groups))
         if choices[0] == (count, groups):
@@ -224,16 +237,19 @@ class _Planner:
             raise ValueError(
                 f"{LINEAR_HEADS} needs padding, but no tensor has a name that isobit can pad"
             )
+        for scope, keys in scopes.items():
+            self._check_scope(scope, keys)
+
+    def _check_scope(self, scope: str, keys: list[str]) -> None:
         for name, entry in self.survey.strays.items():
             is_norm = _tensor_names.is_head_norm(name)
             if math.prod(entry.shape) == 1 or (is_norm and entry.shape == [self.sizes.head_dim]):
                 continue
-            for scope, keys in scopes.items():
-                if keys and _tensor_names.is_in_scope(name, scope):
-                    cause = ": a norm over all the heads changes with their number" * is_norm
-                    raise ValueError(
-                        f"{keys[0]} needs padding, but isobit can't pad {name} with it{cause}"
-                    )
+            if keys and _tensor_names.is_in_scope(name, scope):
+                cause = ": a norm over all the heads changes with their number" * is_norm
+                raise ValueError(
+                    f"{keys[0]} needs padding, but isobit can't pad {name} with it{cause}"
+                )
 
 
 def _indivisible(values: Mapping[str, Any], gpus: int, prefix: str = "") -> Iterator[str]:

@@ -28,6 +28,7 @@ def _checked(experts: Any) -> Layer:
     if known and torch.compiler.is_compiling():
         return known[1]
     public = {key: value for key, value in vars(experts).items() if key[0] != "_"}
+    public["_apply_gate"] = vars(experts).get("_apply_gate")
     now = (public, dict(experts._modules), [*experts._parameters, *experts._buffers])
     if known and known[0] == now:
         return known[1]

@@ -103,7 +103,8 @@ TEST(DotNotes, SayWhyAProductWasCut) {
         {"dot(k: x[t, k], w[n, k]) * dot(k: x[t, k], v[n, k])", "only if they share their rows"},
         {"fold(b < 4: dot(k < 64: x[t, 64*b + k], w[n, 64*b + k]))", "a multiple of 128"},
         {"fold(b < 2: dot(k < 128: x[t, 128*b + k], w[n, k + b]))", "B*b + k"},
-{"fold(b < 2: dot(k < 128: x[t, 128*b + k], bf16(-w[n, 128*b + k])))", "name it in a `let`"},
+        {"fold(b < 2: dot(k < 128: x[t, 128*b + k], bf16(-w[n, 128*b + k])))",
+         "name it in a `let`"},
         {"max(m < 64: dot(k: x[t, k], w[m, k])) + x[t, n]", "neither adds up runs"}}) {
     const language::Definition kernel = parse_kernel(fmt::format(
         "kernel k(x: bf16[8, 256], w: bf16[64, 256], v: bf16[64, 256]) -> (y: f32[8, 64]) {{\n"

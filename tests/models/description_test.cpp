@@ -69,6 +69,12 @@ TEST_F(Plans, AKeyThatChangesTheLayerIsFollowedOrRefused) {
                                             {"expert_output_scale", "2.0"},
                                             {"router_temperature", "0.5"},
                                             {"moe_config", R"({"new": 1})"},
+                                            {"moe_use_attention_router", "true"},
+                                            {"sparse_moe_topk", "2"},
+                                            {"expert_capacity", "64"},
+                                            {"gating_func", R"("sigmoid")"},
+                                            {"use_glu", "false"},
+                                            {"mlp_bias", "true"},
                                             {"ffn_act", R"("relu")"}}) {
       const std::string config = config_with(type, fmt::format(R"("{}": {})", key, value));
       if (const std::string error = refusal(config); error != "no error") {
@@ -86,6 +92,12 @@ TEST_F(Plans, KeysThatChangeNothingAreNoObstacle) {
   EXPECT_THAT(inert.notes, IsEmpty());
   EXPECT_THAT(plan(config_with("qwen3_moe", R"("moe_shuffle": false)")).notes,
               ElementsAre(HasSubstr("off: moe_shuffle")));
+}
+
+TEST_F(Plans, ANullTurnsOffWhatTheFamilyHas) {
+  EXPECT_EQ(
+      names(config_with("kimi_k2", R"("n_shared_experts": null, "routed_scaling_factor": null)")),
+      names(config_with("kimi_k2", R"("n_shared_experts": 0, "routed_scaling_factor": 1)")));
 }
 
 TEST_F(Plans, ExpertsWorkInTheLatentChannelsAndTheSharedGateInAll) {

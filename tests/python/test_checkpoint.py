@@ -42,6 +42,7 @@ TENSORS = {
     "0.self_attn.o_proj.weight": (E4M3, (8, 128), (8, 192)),
     "0.self_attn.o_proj.weight_scale": (F32, (8, 1), None),
     "0.self_attn.kv_a_proj_with_mqa.weight": (BF16, (128, 8), None),
+    "0.self_attn.rotary_emb.inv_freq": (F32, (4,), None),
     "0.self_attn.indexer.q_b_proj.weight": (BF16, (128, 8), None),
     "0.self_attn.indexer.k_proj.weight": (BF16, (32, 8), None),
     "0.mlp.gate_proj.weight": (BF16, (256, 8), None),

@@ -237,3 +237,33 @@ def test_quantised_heads_grow_by_whole_groups(tmp_path):
     assert (config["num_attention_heads"], config["num_key_value_heads"]) == (12, 3)
     leaves = {leaf: written[f"self_attn.o_proj.{leaf}"] for leaf in layers["o"]}
     assert_gains_zeros(weights_of(leaves), weights_of(layers["o"]), (HIDDEN, 768))
+
+
+def _padded_folder(tmp_path, config, shapes):
+    (source := tmp_path / "source").mkdir()
+    (source / "config.json").write_text(json.dumps(config))
+    tensors = {name: torch.ones(shape) for name, shape in shapes.items()}
+    save_file(tensors, source / "model.safetensors")
+    pad_checkpoint(source, tmp_path / "padded", 3)
+    return tmp_path / "padded"
+
+
+def test_kv_heads_that_cannot_grow_are_named_if_the_heads_divide(tmp_path, capsys):
+    config = {"hidden_size": 32, "head_dim": 4, "moe_intermediate_size": 16}
+    config |= {"num_attention_heads": 12, "num_key_value_heads": 4}
+    shapes = {
+        LAYER + "attention.query_key_value.weight": (80, 32),
+        LAYER + "attention.dense.weight": (32, 48),
+        LAYER + "mlp.experts.0.up_proj.weight": (16, 32),
+    }
+    padded = load_file(_padded_folder(tmp_path, config, shapes) / "model.safetensors")
+    grown = shapes | {LAYER + "mlp.experts.0.up_proj.weight": (24, 32)}
+    assert {name: tensor.shape for name, tensor in padded.items()} == grown
+    assert "num_key_value_heads 4 doesn't divide by 3" in capsys.readouterr().out
+
+
+def test_new_tokens_are_suppressed_where_a_model_has_no_generation_config(tmp_path):
+    config = {"hidden_size": 32, "intermediate_size": 24, "vocab_size": 100, "eos_token_id": 2}
+    folder = _padded_folder(tmp_path, config, {"model.embed_tokens.weight": (100, 32)})
+    settings = json.loads((folder / "generation_config.json").read_text())
+    assert settings == {"eos_token_id": 2, "suppress_tokens": [*range(100, 192)]}

@@ -94,6 +94,7 @@ def test_pad_fetches_one_copy_of_the_weights(hub, tmp_path):
     assert done.returncode == 0, done.stderr
     assert load_file(tmp_path / "out" / "model.safetensors")[UP].shape == (24, 8)
     assert hub.fetched == FILES.keys() - {"pytorch_model.bin"}
+    assert "pytorch_model.bin is left out" in done.stdout
 
 
 def test_a_name_that_is_nowhere_is_called_so(hub):
