@@ -134,8 +134,8 @@ struct Selection {
 // The indices are the variables themselves, in order, unless the store is a scatter. A scatter
 // writes nothing where an index on a `checked` axis is out of range, and of the values that meet at
 // one element it keeps that of the lexicographically highest variables.
-// No two stores write one tensor. An output is never read, and an inout only by its own store, at
-// the element being written.
+// No two stores write one tensor. An output is never read, nor is an inout that a scatter writes.
+// A load of any other inout gives its value from before the call.
 struct Store {
   TensorId tensor = 0;
   std::vector<VarId> variables;
