@@ -26,6 +26,7 @@ include(cmake/Sanitizers.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Llvm.cmake)
 include(cmake/Portability.cmake)
+include(cmake/Unity.cmake)
 include(cmake/Layers.cmake)
 include(cmake/Embed.cmake)
 

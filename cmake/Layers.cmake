@@ -20,6 +20,7 @@ function(isobit_layer name)
     return()
   endif()
   add_library(isobit_${name} OBJECT ${sources})
+  isobit_unite(isobit_${name} ${sources})
   target_link_libraries(isobit_${name} PRIVATE
                         isobit_${name}_headers nlohmann_json::nlohmann_json)
   target_compile_options(isobit_${name} PRIVATE -ffunction-sections -fdata-sections)

@@ -7,8 +7,11 @@ execute_process(
   COMMAND "${CLANG}" -std=c++20 "-I${INCLUDE}" ${headers} -fsyntax-only -x c++ /dev/null
           -Xclang -ast-dump=json -Xclang -ast-dump-filter=isobit
   OUTPUT_VARIABLE declarations COMMAND_ERROR_IS_FATAL ANY)
+# A caller's compiler makes its own copy of implicit members and of constants.
+string(REGEX REPLACE "\"isImplicit\": true,[^{}]*" "" declarations "${declarations}")
 string(REGEX MATCHALL "\"mangledName\": \"(isobit_|_ZNK?6isobit)[^\"]*" symbols "${declarations}")
 list(TRANSFORM symbols REPLACE ".*\"" "")
+list(FILTER symbols EXCLUDE REGEX "^_ZN6isobit[0-9]+k[A-Z]")
 
 # A class's destructor stands for its vtable and type information too.
 set(classes ${symbols})

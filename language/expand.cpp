@@ -16,7 +16,7 @@
 namespace isobit::language {
 namespace {
 
-using Names = std::set<std::string, std::less<>>;
+using NameSet = std::set<std::string, std::less<>>;
 
 // let name[_axis0, ...] = from_bits(...), which holds any float, NaN payloads included.
 LetSyntax constant_let(const ParameterSyntax& input, float value, const Library& home) {
@@ -49,7 +49,7 @@ void split_name(std::vector<Item>& items, const std::string& name, const std::ve
 }
 
 void drop_unused_lets(KernelSyntax& kernel) {
-  Names used;
+  NameSet used;
   const auto note = [&](const Expr& expr) {
     if (is_read(expr)) used.insert(expr.text);
   };
@@ -123,7 +123,7 @@ class Expander {
       if (!is_given) absent_.insert(parameter.name.text);
     }
     // Any other name in an axis is a size.
-    Names options;
+    NameSet options;
     for (const Setting& option : base_.options) options.insert(option.name.text);
     const auto declare_size = [&](const Expr& part) {
       if (part.kind != Expr::Name || options.contains(part.text)) return;
@@ -308,8 +308,8 @@ class Expander {
   Inliner inliner_;
   std::map<std::string_view, const Setting*> settings_;  // Those that nothing has taken yet.
   std::map<std::string_view, LetSyntax> constants_;
-  Names absent_;
-  Names replaced_;  // The names in the types of parameters that are gone or have another dtype.
+  NameSet absent_;
+  NameSet replaced_;  // The names in the types of parameters that are gone or have another dtype.
 };
 
 }  // namespace

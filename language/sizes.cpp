@@ -69,14 +69,14 @@ std::optional<Line> evaluate(const Evaluator& evaluator, const Expr& size, const
   return a && b ? evaluator.combine(size.text, *a, *b) : std::nullopt;
 }
 
-using Names = std::vector<std::string_view>;
+using NameList = std::vector<std::string_view>;
 
-bool contains(const Names& names, std::string_view name) {
+bool contains(const NameList& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
 void check_name(std::string_view kernel, std::string_view name, std::string_view kind,
-                const Names& known, const Names& of_other_kind) {
+                const NameList& known, const NameList& of_other_kind) {
   if (contains(known, name)) return;
   if (contains(of_other_kind, name)) {
     fail(ErrorKind::Argument, "{}: {} is not a {}; give it {}", kernel, name, kind,
@@ -122,13 +122,13 @@ std::optional<Line> evaluate_size(std::string_view kernel, const Expr& size,
 }
 
 void check_bindings(const Signature& signature, const Bindings& bindings) {
-  Names sizes(signature.static_sizes.begin(), signature.static_sizes.end());
+  NameList sizes(signature.static_sizes.begin(), signature.static_sizes.end());
   sizes.insert(sizes.end(), signature.dyn_sizes.begin(), signature.dyn_sizes.end());
-  Names index_tensors;
+  NameList index_tensors;
   for (const Parameter& parameter : signature.parameters) {
     if (parameter.type == "index") index_tensors.push_back(parameter.name);
   }
-  Names types(signature.type_parameters.begin(), signature.type_parameters.end());
+  NameList types(signature.type_parameters.begin(), signature.type_parameters.end());
   types.insert(types.end(), index_tensors.begin(), index_tensors.end());
 
   for (const auto& [name, value] : bindings.sizes) {

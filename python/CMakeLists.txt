@@ -27,6 +27,7 @@ file(CREATE_LINK "${PROJECT_BINARY_DIR}/isobit" "${package}/bin/isobit" SYMBOLIC
 file(GLOB sources CONFIGURE_DEPENDS extension/*.cpp)
 nanobind_add_module(isobit_python BACKEND_MODULE nanobind_backend BACKEND_PYPI nanobind_backend
                     NB_DOMAIN isobit NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+isobit_unite(isobit_python ${sources})
 target_include_directories(isobit_python SYSTEM PRIVATE "${ISOBIT_DLPACK_INCLUDE}")
 target_link_libraries(isobit_python PRIVATE isobit isobit_support_headers isobit_system)
 target_link_options(isobit_python PRIVATE

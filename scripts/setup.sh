@@ -57,7 +57,7 @@ build() {
     if [[ ! -f $root/build/build.ninja || ! -e $venv/bin/isobit || ! -d $root/build/python ]]; then
       echo "Building isobit. The first time takes several minutes."
       cmake -S "$root" -B "$root/build" -G Ninja --log-level=WARNING \
-        -DISOBIT_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python"
+        -DISOBIT_PYTHON=ON -DISOBIT_UNITY=ON -DPython_EXECUTABLE="$venv/bin/python"
       ninja -C "$root/build" -j "$(nproc)" "$@"
       local site=("$venv"/lib/python3*/site-packages)
       echo "$root/build/python" >"${site[0]}/isobit.pth"

@@ -46,7 +46,7 @@ def is_defined_in_the_library(node):
 def main(library):
     nodes = declarations()
     named = [node for node in nodes if "mangledName" in node]
-    allowed = demangled(node["mangledName"] for node in named)
+    allowed = demangled(node["mangledName"] for node in named if "isImplicit" not in node)
     needed = demangled(node["mangledName"] for node in named if is_defined_in_the_library(node))
     classes = {node.get("name") for node in nodes if node.get("completeDefinition")}
 

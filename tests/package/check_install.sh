@@ -9,7 +9,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 uv venv --quiet "$scratch/env"
-# The examples use PyTorch, which uv links from its cache.
+# An example may use PyTorch, which uv links from its cache.
 uv pip install --quiet --system-certs --python "$scratch/env" "$1" numpy \
   "$(grep -o 'torch==[0-9.]*' "$root/pyproject.toml")"
 grep '^Tag: .*-manylinux' "$scratch"/env/lib/python*/site-packages/isobit-*.dist-info/WHEEL
@@ -18,7 +18,6 @@ cd "$scratch"
 # shellcheck disable=SC2016
 sed -n '/^```python$/,/^```$/{/^```/!p}' "$root/README.md" >example.py
 [[ -s example.py ]] || { echo "README.md has no Python example." && exit 1; }
-# Bytecode would be written for one import of PyTorch, and never read.
-clean() { env -i HOME="$scratch" PYTHONDONTWRITEBYTECODE=1 PATH="$scratch/env/bin" "$@"; }
+clean() { env -i HOME="$scratch" PATH="$scratch/env/bin" "$@"; }
 clean isobit tune silu_and_mul --set T=4 --set D=256 --set F=bf16
 clean python example.py
