@@ -11,7 +11,7 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*sys.path, sep=';', end='')"
   OUTPUT_VARIABLE import_path COMMAND_ERROR_IS_FATAL ANY)
 find_path(ISOBIT_DLPACK_INCLUDE dlpack.h REQUIRED NO_DEFAULT_PATH PATHS ${import_path}
-          PATH_SUFFIXES tvm_ffi/include/dlpack torch/include/ATen)
+          PATH_SUFFIXES tvm_ffi/include/dlpack)
 
 # build/python is an importable copy of the package, whose Python files are links to the sources.
 set(package "${CMAKE_CURRENT_BINARY_DIR}/isobit")

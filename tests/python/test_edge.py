@@ -123,15 +123,15 @@ def test_the_jitted_step_has_the_bits_of_the_reference(dtype):
 
 
 def test_the_jitted_step_leaves_no_work_to_pytorch():
-    class OnlyViewsAndAllocations(TorchDispatchMode):
+    class OnlyKernelsViewsAndAllocations(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-            assert operation.is_view or "empty" in str(operation)
+            assert operation.namespace == "isobit" or operation.is_view or "empty" in str(operation)
             return operation(*arguments, **options or {})
 
     step = small_step().to(DEVICE)
     inputs, jitted = inputs_for(step), step.jit()
     before = isobit.stats()["launches"]
-    with OnlyViewsAndAllocations():
+    with OnlyKernelsViewsAndAllocations():
         jitted(*inputs)
     # A layer calls 7 kernels, and the schedules may give attention and the MLP two launches.
     assert 7 <= (isobit.stats()["launches"] - before - 2) / len(step.layers) <= 9
