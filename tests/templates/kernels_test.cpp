@@ -310,6 +310,17 @@ void route(Trial& trial) {
   }
 }
 
+void linear(Trial& trial) {
+  constexpr int kK = 19;
+  constexpr int kN = 5;
+  trial.bind({{"T", 3}, {"K", kK}, {"N", kN}});
+  const Values x = trial.spread("x", 1);
+  const Values w = trial.spread("w", 1);
+  trial.run(MatrixUnit::Hopper);
+  trial.expect_near("y",
+                    [&](int i) { return inner_product(&x[i / kN * kK], &w[i % kN * kK], kK); });
+}
+
 class ShippedKernel : public ::testing::TestWithParam<std::string_view> {};
 
 TEST_P(ShippedKernel, MatchesItsFormula) {
@@ -320,6 +331,7 @@ TEST_P(ShippedKernel, MatchesItsFormula) {
                 {"gelu_and_mul", gated(formulas::gelu, 3e-4)},
                 {"gelu_tanh_and_mul", gated(formulas::gelu_tanh, 2e-5)},
                 {"gemm", gemm},
+                {"linear", linear},
                 {"moe", moe},
                 {"moe_fp8", moe_fp8},
                 {"pad", pad},

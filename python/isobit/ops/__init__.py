@@ -5,13 +5,13 @@ from isobit.ops._activations import GATED, Gated, fused_gate_sigmoid_mul_add, si
 from isobit.ops._decode import (
     add_rms_norm,
     decode_attention,
-    linear,
     qk_norm_rope,
     rms_norm,
     rope,
     swiglu_mlp,
 )
 from isobit.ops._gather import gather_rows, gather_spec_extras, scatter_rows
+from isobit.ops._linear import linear
 from isobit.ops._moe import fused_experts
 from isobit.ops._pad import pad, pad_stride
 from isobit.ops._route import route

@@ -1,4 +1,4 @@
-"""The parts of a decoder's layer: norms, RoPE, attention to a cache, and projections."""
+"""The parts of a decoder's layer: norms, RoPE, attention to a cache, and the MLP."""
 
 import numbers
 from collections.abc import Callable, Sequence
@@ -57,11 +57,6 @@ def decode_attention(
     additive `mask` is [..., L + 1], the new token last. A slot at -8192 or below is not read.
     """
     return _run("decode_attention", None, q, k_new, v_new, k_cache, v_cache, mask)[0]
-
-
-def linear(x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tensor:
-    """`x @ weight.T`, plus `residual` if it is given."""
-    return _run("linear", None, x, weight, residual)[0]
 
 
 def swiglu_mlp(x: Tensor, w1: Tensor, w2: Tensor, residual: Tensor) -> Tensor:
@@ -179,17 +174,6 @@ def _plan_attention(_: None, q: Tensor, *values: Tensor) -> _core.DispatchPlan:
     return call.finish("decode_attention")
 
 
-def _plan_linear(_: None, x: Tensor, weight: Tensor, residual: Tensor | None) -> _core.DispatchPlan:
-    call = _RowCall("linear", "x", x, 1)
-    width = call.add_weight("weight", weight, None, call.first.shape[-1]).shape[0]
-    if residual is None:
-        call.optional("residual", None)
-    else:
-        call.add("residual", residual, width)
-    call.add_output("y", width)
-    return call.finish("gemm" if residual is None else "gemm_add", "M")
-
-
 def _plan_mlp(_: None, x: Tensor, w1: Tensor, w2: Tensor, residual: Tensor) -> _core.DispatchPlan:
     call = _RowCall("swiglu_mlp", "x", x, 1)
     width = call.first.shape[-1]
@@ -208,6 +192,5 @@ PLANNERS: dict[str, Planner] = {
     "rope": _plan_rope,
     "qk_norm_rope": _plan_rope,
     "decode_attention": _plan_attention,
-    "linear": _plan_linear,
     "swiglu_mlp": _plan_mlp,
 }

@@ -34,7 +34,7 @@ def row_axes(count: int, size: str = "T") -> dict[str, tuple[str, ...]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def variant(name: str, **options: float | tuple[str, ...]) -> _core.Kernel:
+def variant(name: str, **options: float | str | tuple[str, ...]) -> _core.Kernel:
     """A shipped kernel under these options."""
     kernel = shipped(name)
     return printed(_core.with_options(kernel.source, options, name)) if options else kernel

@@ -107,9 +107,4 @@ _define_decode(
     "Tensor q, Tensor k_new, Tensor v_new, Tensor k_cache, Tensor v_cache, Tensor mask",
     lambda q, *_: [q],
 )
-_define_decode(
-    "linear",
-    "Tensor x, Tensor weight, Tensor? residual",
-    lambda x, weight, _: [x.new_empty((*x.shape[:-1], weight.shape[0]))],
-)
 _define_decode("swiglu_mlp", "Tensor x, Tensor w1, Tensor w2, Tensor residual", lambda x, *_: [x])
