@@ -37,6 +37,16 @@ void lower_portable_dots(Program& program, MatrixUnit unit) {
   }
 }
 
+// Only a main loop has a use for these marks.
+void drop_decoding_marks(Program& program) {
+  for (Store& store : program.stores) {
+    if (plan::has_dot(program, store)) continue;
+    store = plan::rewrite(program, store, [&](NodeId, NodeId id) {
+      return program[id].op == Op::Decoded ? program[id].operands[0] : id;
+    });
+  }
+}
+
 // Whether it reads no temporary that a waiting store has yet to write, and writes no inout whose
 // old values one has yet to read.
 bool is_ready(const Program& program, const Store& store, const std::vector<Store>& waiting) {
@@ -113,6 +123,7 @@ Plan make_plan(Program program, MatrixUnit unit) {
   program.stores = in_order(form_stages(program));
   plan::restrict_temporaries(program);
   lower_portable_dots(program, unit);
+  drop_decoding_marks(program);
   plan::check_moved_loads(program);
   std::vector<Stage> stages = form_stages(program);
   program.stores = in_order(stages);

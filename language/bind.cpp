@@ -14,7 +14,7 @@ class Binder {
  public:
   Binder(const Definition& kernel, std::span<const TensorView> arguments, Bindings given)
       : signature_(kernel.signature),
-        parameters_(kernel.syntax->parameters),
+        parameters_(kernel.syntax->arguments),
         arguments_(arguments),
         bindings_(std::move(given)) {}
 

@@ -1,7 +1,10 @@
 #include "language/declare.h"
 
+#include <algorithm>
+#include <iterator>
 #include <set>
 
+#include "language/encodings.h"
 #include "language/lexer.h"
 #include "language/limits.h"
 #include "language/sizes.h"
@@ -43,7 +46,8 @@ class Declarer {
     for (const Identifier& name : kernel_.generics) {
       declare_generic(name, used_as_types.contains(name.text));
     }
-    for (const ParameterSyntax& parameter : kernel_.parameters) declare_parameter(parameter);
+    for (const ParameterSyntax& parameter : kernel_.parameters) check_type(parameter.type);
+    for (const ParameterSyntax& argument : kernel_.arguments) declare_parameter(argument);
     return std::move(signature_);
   }
 
@@ -73,7 +77,9 @@ class Declarer {
 
   void check_type(const Expr& type) const {
     if (type.text == "index" || dtype_named(type.text) || types_.contains(type.text)) return;
+    if (code_type_named(type.text) != nullptr) return;
     std::vector<std::string_view> known{"index"};
+    for (const CodeType& codes : kCodeTypes) known.push_back(codes.name);
     for (const DTypeInfo& info : kDTypes) known.push_back(info.name);
     for (const Identifier& name : kernel_.generics) known.push_back(name.text);
     const auto spelt = parse_dtype(type.text);
@@ -110,7 +116,6 @@ class Declarer {
   }
 
   void declare_parameter(const ParameterSyntax& syntax) {
-    check_type(syntax.type);
     check_count(source_, syntax.shape().size(), kMaxRank, syntax.name.span, "axes");
     Parameter parameter{syntax.name.text, syntax.role, syntax.type.text};
     for (const Expr& axis : syntax.shape()) {
@@ -130,7 +135,11 @@ class Declarer {
 
 }  // namespace
 
-Signature declare(const Source& source, const KernelSyntax& kernel) {
+Signature declare(const Source& source, KernelSyntax& kernel) {
+  for (const ParameterSyntax& parameter : kernel.parameters) {
+    std::ranges::move(arguments_for(source, kernel, parameter),
+                      std::back_inserter(kernel.arguments));
+  }
   return Declarer(source, kernel).signature();
 }
 

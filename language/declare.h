@@ -7,6 +7,7 @@
 
 namespace isobit::language {
 
-Signature declare(const Source& source, const KernelSyntax& kernel);
+// It also sets the kernel's `arguments`, which are the Signature's parameters.
+Signature declare(const Source& source, KernelSyntax& kernel);
 
 }  // namespace isobit::language

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "isobit/tensor.h"
+#include "language/encodings.h"
 #include "language/inliner.h"
 #include "language/limits.h"
 #include "language/options.h"
@@ -165,8 +166,11 @@ class Expander {
     if (absent_.contains(written.name.text)) return note_replaced_type(written.type);
     ParameterSyntax parameter{.name = inliner_.placed(written.name),
                               .role = written.role,
-                              .type = inliner_.type(written.type)};
-    if (setting != nullptr && !(written.is_optional && setting->value.kind == Expr::Bool)) {
+                              .type = inliner_.type(written.type),
+                              .is_packed = written.is_packed};
+    if (setting != nullptr && unparse(setting->value) == "packed" && !is_generic("packed")) {
+      parameter.is_packed = true;
+    } else if (setting != nullptr && !(written.is_optional && setting->value.kind == Expr::Bool)) {
       note_replaced_type(parameter.type);
       const Expr& value = setting->value;
       const bool is_input = written.role == Role::Input;
@@ -175,7 +179,8 @@ class Expander {
         plain_.inputs_end_in_comma |= is_last_input(written);
         return;
       }
-      if (value.kind != Expr::Name || !(dtype_named(value.text) || is_generic(value.text))) {
+      const bool is_type = dtype_named(value.text) || code_type_named(value.text) != nullptr;
+      if (value.kind != Expr::Name || !(is_type || is_generic(value.text))) {
         refuse_setting(source_, value.span,
                        fmt::format("{} must be {}a dtype{}, not {}", written.name.text,
                                    written.is_optional ? "true, false, " : "",

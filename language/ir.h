@@ -45,6 +45,9 @@ enum class Op : uint8_t {
   ToInt,     // Float to Int: toward zero, saturating; NaN gives 0.
   Bits,      // Float to its bits, as an Int in [0, 2^32). Every NaN gives 0x7fc00000.
   FromBits,  // The low 32 bits of an Int as a Float.
+  // Its first operand, which works out the element of the encoded tensor `value` at the other
+  // operands. It adds no meaning, and lets a main loop read many such elements at once.
+  Decoded,
 
   // clang-format off
   Add, Sub, Mul, Neg, Abs,  // On Ints or Floats.
@@ -85,6 +88,20 @@ struct Node {
   Span span;  // Where it first appeared. Not part of a node's identity.
 };
 
+// What a tensor's bytes or words stand for. See encodings.h.
+enum class Encoding : uint8_t {
+  Plain,
+  E2m1,
+  U4,
+  I4,
+  E8m0,
+  PackedE2m1,
+  PackedU4,
+  PackedBf16,
+  Headers,  // These two follow each PackedBf16.
+  Escapes,
+};
+
 // An extent is a node made of Const, Size and Int arithmetic only.
 struct Tensor {
   std::string name;
@@ -92,6 +109,7 @@ struct Tensor {
   std::vector<NodeId> shape;  // Extents.
   Role role = Role::Input;
   bool is_index = false;  // Declared as `index`.
+  Encoding encoding = Encoding::Plain;
 };
 
 // Each variable is bound in one place: a store, a let or a reduction.

@@ -87,7 +87,7 @@ void Lowering::add_store(const StoreSyntax& syntax) {
     infer_range(store.variables[i], syntax.variables[i].span,
                 "let it index, by itself, axes of just one size");
   }
-  const std::string& type = kernel_.parameters[store.tensor].type.text;
+  const std::string& type = kernel_.arguments[store.tensor].type.text;
   store.value = typing_.stored(tensor, tensor.is_index ? "i64" : type, value);
   program_.stores.push_back(std::move(store));
 }

@@ -8,6 +8,7 @@
 #include <compare>
 
 #include "language/builtins.h"
+#include "language/encodings.h"
 #include "language/library.h"
 #include "language/precedence.h"
 #include "language/unparse.h"
@@ -130,7 +131,8 @@ Expr OptionCheck::value_of(const Identifier& option, const Expr& usual, const Ex
                    "its default is " + unparse(fallback));
   };
   const auto is_type = [&](const Expr& name) {
-    return dtype_named(name.text) || std::ranges::count(types, name.text, &Identifier::text) > 0;
+    return dtype_named(name.text) || std::ranges::count(types, name.text, &Identifier::text) > 0 ||
+           (code_type_named(name.text) != nullptr && !is_function(name));
   };
 
   const std::optional<int64_t> integer = integer_in(given);

@@ -187,10 +187,12 @@ class Parser {
     return name;
   }
 
-  // `optional` is no keyword: only another name after it gives it a meaning.
+  // `optional` and `packed` are no keywords: only another name after one gives it a meaning.
   ParameterSyntax input() {
     const bool is_optional = peek(1).kind == Token::Name && accept("optional");
+    const bool is_packed = peek(1).text != ":" && accept("packed");
     ParameterSyntax input = parameter(accept("inout") ? Role::InOut : Role::Input);
+    input.is_packed = is_packed;
     input.is_optional = is_optional;
     return input;
   }

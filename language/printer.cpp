@@ -11,10 +11,11 @@ namespace isobit::language {
 namespace {
 
 constexpr auto kOpNames = std::to_array<std::string_view>(
-    {"const", "size",      "var",        "load",  "let",    "widen", "narrow", "to_float", "to_int",
-     "bits",  "from_bits", "add",        "sub",   "mul",    "neg",   "abs",    "div",      "min",
-     "max",   "fma",       "sqrt",       "mod",   "shl",    "shr",   "and",    "or",       "xor",
-     "not",   "less",      "less_equal", "equal", "select", "sum",   "fold",   "max_of",   "dot"});
+    {"const",  "size", "var",       "load",    "let", "widen", "narrow",     "to_float",
+     "to_int", "bits", "from_bits", "decoded", "add", "sub",   "mul",        "neg",
+     "abs",    "div",  "min",       "max",     "fma", "sqrt",  "mod",        "shl",
+     "shr",    "and",  "or",        "xor",     "not", "less",  "less_equal", "equal",
+     "select", "sum",  "fold",      "max_of",  "dot"});
 static_assert(kOpNames.size() == static_cast<size_t>(Op::Dot) + 1);
 
 constexpr std::array<std::string_view, 3> kKindNames{"int", "float", "bool"};

@@ -30,6 +30,9 @@ class Evaluator {
       return Line{add(multiply(a.slope, b.offset), multiply(a.offset, b.slope)),
                   multiply(a.offset, b.offset)};
     }
+    if (op == "/" && b.slope == 0 && b.offset > 0 && a.slope % b.offset == 0) {
+      return Line{a.slope / b.offset, apply_integer(Op::Div, a.offset, b.offset)};
+    }
     if (a.slope != 0 || b.slope != 0) return std::nullopt;
     if (op == "min") return Line{0, std::min(a.offset, b.offset)};
     if (op == "max") return Line{0, std::max(a.offset, b.offset)};

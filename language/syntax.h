@@ -100,6 +100,7 @@ struct ParameterSyntax {
   // A Name or an Index, whose text is the dtype and whose operands are the axes. Before expand() it
   // may be an If that chooses among those.
   Expr type;
+  bool is_packed = false;
 
   const std::vector<Expr>& shape() const { return type.operands; }
 };
@@ -133,6 +134,8 @@ struct KernelSyntax {
   // Set by expand().
   std::shared_ptr<const Library> library;
   bool is_as_written = true;  // Whether `declaration` and `text` still say what it is.
+  // Set by declare(): the tensors that a call passes, which differ where a parameter is encoded.
+  std::vector<ParameterSyntax> arguments;
 };
 
 struct FileSyntax {

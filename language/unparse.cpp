@@ -135,8 +135,9 @@ std::string declaration_text(const KernelSyntax& kernel) {
   std::vector<std::string> outputs;
   for (const ParameterSyntax& parameter : kernel.parameters) {
     (parameter.role == Role::Output ? outputs : inputs)
-        .push_back(fmt::format("{}{}: {}", parameter.role == Role::InOut ? "inout " : "",
-                               parameter.name.text, print(parameter.type)));
+        .push_back(fmt::format("{}{}{}: {}", parameter.is_packed ? "packed " : "",
+                               parameter.role == Role::InOut ? "inout " : "", parameter.name.text,
+                               print(parameter.type)));
   }
   std::string text = kernel.name.text;
   if (!kernel.generics.empty()) {

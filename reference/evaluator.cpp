@@ -81,6 +81,8 @@ Lanes Evaluator::compute(NodeId id) {
     }
     case Op::Let:
       return call_let(node);
+    case Op::Decoded:
+      return evaluate(node.operands[0]);
     case Op::Select:
       return select(node);
     case Op::Fold:

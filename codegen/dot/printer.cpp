@@ -181,6 +181,7 @@ std::string Body::value(NodeId id) {
   if (node.op == Op::Const) return constant(node);
   if (node.op == Op::Size) return arguments_.size(static_cast<int>(node.value));
   if (node.op == Op::Var) return variables_.at(static_cast<language::VarId>(node.value));
+  if (node.op == Op::Decoded) return value(node.operands[0]);
   const std::string text = expression(id);
   return values_[id] = local(type_name(node.type), text);
 }

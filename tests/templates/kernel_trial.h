@@ -92,5 +92,6 @@ using Checks = std::map<std::string_view, std::function<void(Trial&)>>;
 
 // Those of the decode step's kernels.
 Checks decode_checks();
+Checks packing_checks();
 
 }  // namespace isobit

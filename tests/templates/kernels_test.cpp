@@ -342,6 +342,7 @@ TEST_P(ShippedKernel, MatchesItsFormula) {
                 {"silu_and_mul", gated(formulas::silu, kF32Error)},
                 {"swigluoai_and_mul", swigluoai_and_mul}};
   checks.merge(decode_checks());
+  checks.merge(packing_checks());
   ASSERT_TRUE(checks.contains(GetParam())) << "every shipped kernel needs a formula here";
   for (const DType dtype : {DType::BF16, DType::F16, DType::F32}) {
     SCOPED_TRACE(name_of(dtype));

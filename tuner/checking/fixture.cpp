@@ -71,7 +71,8 @@ Recipe Fixture::recipe_for(size_t parameter, Mix mix) const {
                 .shape = {shape.begin(), shape.end()},
                 .seed = parameter,
                 .deviation = use.deviation.value_or(1 / std::sqrt(std::max<int64_t>(use.terms, 1))),
-                .is_positive = mix == Mix::Positive};
+                .is_positive = mix == Mix::Positive,
+                .encoding = tensor.encoding};
   if (!use.indexed.empty()) {
     recipe.positions = std::ranges::min(use.indexed, {}, &TensorUse::Axis::extent).extent;
     recipe.is_partial_map = use.is_looked_up && shape.back() > recipe.positions;
@@ -82,7 +83,7 @@ Recipe Fixture::recipe_for(size_t parameter, Mix mix) const {
     for (const TensorView& view : subject_.views) {
       recipe.positions = std::max(*recipe.positions, std::ranges::max(view.shape) + 1);
     }
-  } else {
+  } else if (tensor.encoding == language::Encoding::Plain) {
     recipe.positions = use.below;
   }
   if (mix != Mix::Odd) return recipe;

@@ -58,11 +58,31 @@ uint64_t odd_float(DType dtype, bool finite_only, uint64_t random) {
          (random % 2 * sign);
 }
 
+// Random bits would make weights of any size, and so nothing but infinities to compare. They would
+// also make every packed run irregular, which is slow.
+uint64_t encoded_element(const Recipe& recipe, uint64_t random, bool is_odd) {
+  using language::Encoding;
+  if (recipe.encoding == Encoding::Escapes) return random & 0x77777777;
+  if (recipe.encoding == Encoding::E8m0) {
+    return !is_odd                                   ? 118 + random % 4
+           : recipe.oddities == Oddities::Everywhere ? random
+                                                     : random % 2;
+  }
+  if (recipe.encoding != Encoding::Headers) return random;
+  constexpr uint64_t kBase = 53;
+  constexpr uint64_t kPatches = 0x3ff << 7 | 0x3ff << 18;
+  if (is_odd && random % 2 == 0) return uint64_t{1} << 31 | (random & 3 << 7);
+  return kBase | (is_odd || (random >> 32) % 128 == 0 ? random & kPatches : 0);
+}
+
 uint64_t element(const Recipe& recipe, uint64_t index) {
   const uint64_t random = random_bits(recipe.seed, index);
+  const bool is_odd =
+      recipe.oddities != Oddities::None && index % kOddFloatPeriod == kOddFloatPeriod - 1;
+  if (recipe.encoding != language::Encoding::Plain) return encoded_element(recipe, random, is_odd);
   if (recipe.dtype == DType::Bool) return random & 1;
   if (class_of(recipe.dtype) != DTypeClass::Float) return random;
-  if (recipe.oddities != Oddities::None && index % kOddFloatPeriod == kOddFloatPeriod - 1) {
+  if (is_odd) {
     return odd_float(recipe.dtype, recipe.oddities != Oddities::Everywhere, random);
   }
   const double value = nearly_normal(random) * recipe.deviation;

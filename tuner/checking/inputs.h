@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "isobit/tuning.h"
+#include "language/ir.h"
 #include "tuner/checking/tensors.h"
 
 namespace isobit::tuner {
@@ -32,6 +33,7 @@ struct Recipe {
   bool is_partial_map = false;
   Routing routing = Routing::Uniform;
   Oddities oddities = Oddities::None;
+  language::Encoding encoding = language::Encoding::Plain;
 
   friend bool operator==(const Recipe&, const Recipe&) = default;
 };

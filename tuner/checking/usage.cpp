@@ -105,7 +105,8 @@ class Analysis {
       if ((checked >> axis & 1) == 0) continue;
       const int64_t extent = program_.evaluate(program_.tensors[tensor].shape[axis], dyn_);
       for (const TensorId source : sources_of({indices[axis]})) {
-        if (is_float(source)) continue;
+        const bool is_encoded = program_.tensors[source].encoding != language::Encoding::Plain;
+        if (is_float(source) || is_encoded) continue;
         uses_[source].indexed.push_back({tensor, extent});
         uses_[tensor].is_looked_up = true;
       }
