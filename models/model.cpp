@@ -148,6 +148,15 @@ Model parse_model(std::string_view config) {
   return model_of(whole(document, kText), {});
 }
 
+WeightFormat parse_weight_format(std::string_view config) {
+  const json document = parse_json(config, kText);
+  const Value top = whole(document, kText);
+  const auto key = [&](const char* name) {
+    return top[name] ? top[name] : top["text_config"][name];
+  };
+  return models::weight_format_of(key("quantization_config"), key("expert_dtype"));
+}
+
 std::vector<ExpertForm> parse_expert_forms(std::string_view config) {
   const IeeeArithmetic ieee;
   const json document = parse_json(config, kText);

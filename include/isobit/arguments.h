@@ -12,4 +12,7 @@ namespace isobit {
 void check_arguments(const Kernel& kernel, std::span<const TensorView> arguments,
                      void* stream = nullptr);
 
+// The types and the static sizes that these arguments give the kernel. The outputs may be left out.
+Bindings static_bindings(const Kernel& kernel, std::span<const TensorView> arguments);
+
 }  // namespace isobit

@@ -87,6 +87,36 @@ typedef struct isobit_option {
   const char* value;
 } isobit_option;
 
+/* Matrices as a checkpoint has them. isobit/pack.h describes this and the next two. */
+typedef struct isobit_weights {
+  const char* format; /* Null means "lossless". */
+  const isobit_tensor* values;
+  const isobit_tensor* scales; /* Each of these three may be null. */
+  const isobit_tensor* zeros;
+  const isobit_tensor* global_scale;
+  int64_t group;
+} isobit_weights;
+
+enum isobit_packed_format {
+  ISOBIT_PLAIN = 0,
+  ISOBIT_LOSSLESS = 1,
+  ISOBIT_MXFP4 = 2,
+  ISOBIT_NVFP4 = 3,
+  ISOBIT_INT4 = 4
+};
+
+/* How one matrix is packed. */
+typedef struct isobit_packing {
+  int32_t format; /* An isobit_packed_format. */
+  int32_t scale_dtype;
+  int32_t has_zeros;
+  int64_t rows;
+  int64_t columns;
+  int64_t group;
+} isobit_packing;
+
+#define ISOBIT_MAX_PACKED_ARGUMENTS 4
+
 /* A kernel and all that has been compiled for it. Make one and keep it. */
 typedef struct isobit_kernel isobit_kernel;
 
@@ -149,6 +179,31 @@ isobit_status isobit_kernel_prepare(const isobit_kernel* kernel, const isobit_te
 isobit_status isobit_kernel_launch(const isobit_kernel* kernel, const isobit_tensor* arguments,
                                    size_t count, void* stream, void* workspace,
                                    size_t workspace_bytes);
+
+/* Checks the weights' shapes and dtypes, and tells how they pack. */
+isobit_status isobit_packing_of(const isobit_weights* weights, isobit_packing* packing);
+
+/* Packed storage is u8, with the weights' leading axes and then one of this size. */
+isobit_status isobit_matrix_bytes(const isobit_packing* packing, int64_t* bytes);
+
+/* Compiles all that isobit_pack() needs, and tells how much workspace it takes. */
+isobit_status isobit_pack_prepare(const isobit_weights* weights, const isobit_packing* packing,
+                                  const isobit_tensor* storage, size_t* workspace_bytes);
+
+/* Packs on the stream. Lossless packing waits for it, and sets `fits` to 0 and writes nothing if
+ * the weights are too irregular. They can then be packed with the format ISOBIT_PLAIN. */
+isobit_status isobit_pack(const isobit_weights* weights, const isobit_packing* packing,
+                          const isobit_tensor* storage, void* stream, void* workspace,
+                          size_t workspace_bytes, int32_t* fits);
+
+/* Has the kernel take packed weights as its parameter `name`. */
+isobit_status isobit_kernel_bind_packed(isobit_kernel* kernel, const char* name,
+                                        const isobit_packing* packing);
+
+/* The tensors that a call then passes in that parameter's place. `arguments` has room for
+ * ISOBIT_MAX_PACKED_ARGUMENTS. */
+isobit_status isobit_packed_arguments(const isobit_packing* packing, const isobit_tensor* storage,
+                                      isobit_tensor* arguments, size_t* count);
 
 /* One of the process's counters: "compiles", "disk_hits", "launches" and so on. */
 isobit_status isobit_counter(const char* name, int64_t* value);

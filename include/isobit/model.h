@@ -76,7 +76,11 @@ struct WeightFormat {
   std::string name;
   std::optional<MoeScales> fp8_scales;  // Set if they are FP8 that `fused_experts` takes.
   DType codes = DType::E4M3;
-  std::string left_out;  // A module that FP8 leaves out, and that may hold experts.
+  // Set if they have 4 bits that pack() takes. It is the name of that Weights::format.
+  std::string packed_from;
+  int64_t group = 0;  // The inputs that share a scale, or 0 for a whole row.
+  bool has_zeros = false;
+  std::string left_out;  // A module that is left unquantised, and that may hold experts.
 };
 
 struct Model {
@@ -97,6 +101,9 @@ Model parse_model(std::string_view config);
 // The forms of the experts alone, each once. It passes over sizes, routers and unknown keys, so it
 // is for a caller that checks the forms against the model's own code.
 std::vector<ExpertForm> parse_expert_forms(std::string_view config);
+
+// The experts' format alone, from a config's text.
+WeightFormat parse_weight_format(std::string_view config);
 
 // As JSON, the table "families" of models' keys and traits, or "tensors" of checkpoints' names.
 std::string model_table(std::string_view name);

@@ -87,7 +87,9 @@ void Dispatcher::complete(const DispatchPlan& plan, Bound& bound) {
   borrower_.borrow_all(bound.allocated, Origin::Allocator, bound.tensors);
   bound.views = plan.views;
   for (size_t i = 0; i < bound.views.size(); ++i) {
-    bound.views[i].data = bound.tensors.at(plan.sources[i]).data();
+    const auto offset = reinterpret_cast<uintptr_t>(plan.views[i].data);
+    bound.views[i].data =
+        static_cast<std::byte*>(bound.tensors.at(plan.sources[i]).data()) + offset;
   }
 }
 

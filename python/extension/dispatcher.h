@@ -14,7 +14,7 @@ namespace isobit::python {
 
 struct DispatchPlan {
   std::optional<Kernel> kernel;   // None if there is nothing to compute.
-  std::vector<TensorView> views;  // The kernel's arguments, without their data.
+  std::vector<TensorView> views;  // The kernel's arguments. Their data is an offset in bytes.
   // Whose data each view has: positions among the call's tensors, followed by the allocated ones.
   std::vector<int> sources;
   nb::callable allocate;   // Returns a tuple of new tensors, which is the call's result.

@@ -53,6 +53,13 @@ void bind_models(nb::module_& module) {
       .def_ro("router", &ModelLayer::router)
       .def_ro("shared", &ModelLayer::shared);
 
+  nb::class_<WeightFormat>(module, "WeightFormat")
+      .def_ro("name", &WeightFormat::name)
+      .def_ro("packed_from", &WeightFormat::packed_from)
+      .def_ro("group", &WeightFormat::group)
+      .def_ro("has_zeros", &WeightFormat::has_zeros);
+
+  module.def("weight_format", &parse_weight_format);
   module.def("model_layers", [](std::string_view config) { return parse_model(config).layers; });
   module.def("expert_forms", &parse_expert_forms);
   module.def("model_table", &model_table);

@@ -13,11 +13,13 @@
 #include <bit>
 
 #include "dispatcher.h"
+#include "isobit/arguments.h"
 #include "isobit/moe.h"
 #include "isobit/route.h"
 #include "isobit/system.h"
 #include "isobit/tuning.h"
 #include "models.h"
+#include "packing.h"
 #include "support/ieee_arithmetic.h"
 
 namespace isobit::python {
@@ -52,13 +54,14 @@ DType dtype_named(const std::string& name) {
 }
 
 TensorView make_view(const std::string& dtype, const std::string& device, const Sizes& shape,
-                     const Sizes& strides) {
+                     const Sizes& strides, uintptr_t address) {
   if (shape.size() > kMaxRank || strides.size() != shape.size()) {
     throw Error(ErrorKind::Argument, "a tensor has " + std::to_string(shape.size()) +
                                          " axes that can't be merged; the most is " +
                                          std::to_string(kMaxRank));
   }
-  TensorView view{.dtype = dtype_named(dtype),
+  TensorView view{.data = reinterpret_cast<void*>(address),
+                  .dtype = dtype_named(dtype),
                   .device = parse_device(device),
                   .rank = static_cast<int>(shape.size())};
   std::ranges::copy(shape, view.shape.begin());
@@ -89,9 +92,23 @@ Kernel with_bindings(const Kernel& kernel, const nb::dict& values) {
   return kernel.with_bindings(bindings);
 }
 
+nb::dict static_bindings_of(const Kernel& kernel, const std::vector<TensorView>& arguments) {
+  const Bindings bindings = static_bindings(kernel, arguments);
+  nb::dict values;
+  for (const auto& [name, size] : bindings.sizes) values[name.c_str()] = size;
+  for (const auto& [name, dtype] : bindings.dtypes) values[name.c_str()] = name_of(dtype);
+  return values;
+}
+
 void bind_kernel(nb::module_& module) {
   nb::class_<TensorView>(module, "View")
-      .def(nb::new_(&make_view))
+      .def(nb::new_(&make_view), "dtype"_a, "device"_a, "shape"_a, "strides"_a, "address"_a = 0)
+      .def_prop_ro("address",
+                   [](const TensorView& view) { return reinterpret_cast<uintptr_t>(view.data); })
+      .def_prop_ro("strides",
+                   [](const TensorView& view) {
+                     return Sizes(view.strides.begin(), view.strides.begin() + view.rank);
+                   })
       .def_prop_ro("dtype", [](const TensorView& view) { return name_of(view.dtype); })
       .def_prop_ro("shape", [](const TensorView& view) {
         return Sizes(view.sizes().begin(), view.sizes().end());
@@ -116,6 +133,7 @@ void bind_kernel(nb::module_& module) {
       .def_prop_ro("declaration", [](const Kernel& self) { return to_str(self.signature().text); })
       .def_prop_ro("parameters", [](const Kernel& self) { return self.signature().parameters; })
       .def("with_bindings", &with_bindings)
+      .def("static_bindings", &static_bindings_of)
       .def("outputs", [](const Kernel& self, const std::vector<TensorView>& inputs) {
         return self.outputs(inputs);
       });
@@ -174,6 +192,11 @@ void bind_dispatcher(nb::module_& module) {
       .def("layout",
            [](Dispatcher& self, nb::handle tensor) {
              return layout_of(self.borrower().borrow(tensor, Origin::Caller));
+           })
+      .def("address",
+           [](Dispatcher& self, nb::handle tensor) {
+             return reinterpret_cast<uintptr_t>(
+                 self.borrower().borrow(tensor, Origin::Caller).data());
            })
       .def("reference", &reference)
       .def("tune", &tune_plan);
@@ -250,4 +273,5 @@ NB_MODULE(_core, module) {
   bind_sources(module);
   bind_system(module);
   bind_models(module);
+  bind_packing(module);
 }

@@ -11,18 +11,22 @@ from typing import Any
 from isobit import _core, _dtypes
 from isobit._frameworks import Tensor, compact_strides
 from isobit._options import values_of
+from isobit._packed import Packed, read_form, weights_of
 from isobit._planning import Call, Layout, TuningResult, dispatch
 from isobit._schemas import define
 from isobit._tracing import is_traced, refuse_traced_numbers, traced_ops
 
 Bindings = tuple[tuple[str, int | str], ...]
+# The form of a packed input goes among a call's bindings, under the input's name followed by this.
+_FORM = ".form"
 
 
 class Kernel:
     """Call it with its inputs. It returns its output, a tuple if it has several, or None.
 
     `out` gives the outputs' storage, in that same form. Other keywords set the sizes and types
-    that no input shows: `pad(x, R2=8, C2=128)`, `cast(x, To="bf16")`.
+    that no input shows: `pad(x, R2=8, C2=128)`, `cast(x, To="bf16")`. What `isobit.pack` has
+    made of a bf16 tensor can stand for that tensor.
     """
 
     def __init__(self, kernel: _core.Kernel) -> None:
@@ -32,6 +36,9 @@ class Kernel:
         # Each of these compiles on its own, so they are kept.
         self._bound = functools.lru_cache(maxsize=1024)(
             lambda bindings: kernel.with_bindings(dict(bindings)) if bindings else kernel
+        )
+        self._with_packed = functools.cache(
+            lambda *names: self.with_options(**dict.fromkeys(names, "packed"))
         )
 
     @property
@@ -58,7 +65,7 @@ class Kernel:
         return kernel(_core.with_options(self.source, values, self.name), self.name)
 
     def __call__(self, *inputs: Tensor, out: Any = None, **bindings: Any) -> Any:
-        tensors = self._tensors(inputs, out)
+        tensors = self._tensors(inputs, out, bindings)
         if tensors and is_traced(tensors[0]):
             return _result(self._run_traced(None, bindings, tensors), out)
         return _result(dispatch(self._plan, self._bindings(bindings), *tensors), out)
@@ -68,7 +75,7 @@ class Kernel:
 
         `dot` rounds as on `target`, such as "sm_90a"; by default, as on the tensors' device.
         """
-        tensors = self._tensors(inputs, out)
+        tensors = self._tensors(inputs, out, bindings)
         if not isinstance(target, str):
             Call(self.name).fail(f"target must be a name such as 'sm_90a', not {target!r}")
         if tensors and is_traced(tensors[0]):
@@ -77,10 +84,16 @@ class Kernel:
 
     def tune(self, *inputs: Tensor, out: Any = None, **bindings: Any) -> TuningResult:
         """Finds the fastest schedule for calls like this one and stores it. Writes no tensor."""
-        call, kernel, arguments = self._bind(self._bindings(bindings), self._tensors(inputs, out))
+        tensors = self._tensors(inputs, out, bindings)
+        call, kernel, arguments = self._bind(self._bindings(bindings), tensors)
         return call.tune(kernel, arguments)
 
-    def _tensors(self, inputs: tuple[Tensor, ...], out: Any) -> tuple[Tensor, ...]:
+    def _tensors(
+        self, inputs: tuple[Tensor, ...], out: Any, bindings: dict[str, Any]
+    ) -> tuple[Tensor, ...]:
+        """Adds the forms of any packed inputs to the bindings."""
+        if Packed in map(type, inputs):
+            inputs = self._with_storage(inputs, bindings)
         if len(inputs) != self._input_count:
             raise self._wrong_count("takes", self._parameters[: self._input_count], len(inputs))
         if out is None:
@@ -89,6 +102,19 @@ class Kernel:
         if len(inputs) + len(outputs) != len(self._parameters):
             raise self._wrong_count("out= takes", self._parameters[len(inputs) :], len(outputs))
         return inputs + outputs
+
+    def _with_storage(self, inputs: Sequence[Any], bindings: dict[str, Any]) -> tuple[Tensor, ...]:
+        if any(parameter.name.endswith(".headers") for parameter in self._parameters):
+            Call(self.name).fail("packed weights set the layout; leave `packed` out of the text")
+        for parameter, each in zip(self._parameters, inputs, strict=False):
+            if not isinstance(each, Packed):
+                continue
+            if parameter.is_written or each.format not in ("lossless", "plain"):
+                Call(self.name).fail(
+                    f"{parameter.name} is {each!r}, but only bf16 that is just read can be packed"
+                )
+            bindings[parameter.name + _FORM] = each._form
+        return tuple(each.storage if isinstance(each, Packed) else each for each in inputs)
 
     def _wrong_count(self, what: str, wanted: Sequence[_core.Parameter], given: int) -> ValueError:
         names = ", ".join(parameter.name for parameter in wanted)
@@ -108,17 +134,27 @@ class Kernel:
     def _bind(
         self, bindings: Bindings, tensors: Sequence[Tensor]
     ) -> tuple[Call, _core.Kernel, list[Layout]]:
+        forms, bindings = _without_forms(bindings)
         call, kernel = Call(self.name), self._bound(bindings)
-        arguments = [
+        given = [
             call.tensor(parameter.name, tensor, written=parameter.is_written)
             for parameter, tensor in zip(self._parameters, tensors, strict=False)
         ]
+        weights = [
+            weights_of(call, each, forms.get(each.name), each.name, "bf16") for each in given
+        ]
+        arguments = [each.plain for each in weights]
         if missing := self._parameters[len(tensors) :]:
             outputs = kernel.outputs([call.view(tensor) for tensor in arguments])
             arguments += [
                 call.allocate(parameter.name, output.shape, output.dtype)
                 for parameter, output in zip(missing, outputs, strict=True)
             ]
+        if packed := [name for each in weights for name in each.options]:
+            # The packed tensors don't show all their sizes, so the plain ones are bound.
+            sizes = kernel.static_bindings([call.view(tensor) for tensor in arguments])
+            kernel = self._with_packed(*packed)._bound(tuple(sizes.items()))
+            arguments[: len(given)] = [part for each in weights for part in each.arguments]
         return call, kernel, arguments
 
     def _plan(self, bindings: Bindings, *tensors: Tensor) -> _core.DispatchPlan:
@@ -159,6 +195,11 @@ class Kernel:
         groups = iter(read), iter(written)
         given = self._parameters[: len(read) + len(written)]
         return [next(groups[parameter.is_written]) for parameter in given]
+
+
+def _without_forms(bindings: Bindings) -> tuple[dict[str, str], Bindings]:
+    forms = {name.removesuffix(_FORM): str(form) for name, form in bindings if name.endswith(_FORM)}
+    return forms, tuple(each for each in bindings if not each[0].endswith(_FORM))
 
 
 def _size_or_dtype(value: Any) -> int | str:
@@ -219,11 +260,13 @@ def _fake_outputs(
     tensors, views = recorded._in_order(read, written), []
     if len(tensors) == len(recorded._parameters):
         return []
-    for tensor in tensors:
+    forms, values = _without_forms(values)
+    for parameter, tensor in zip(recorded._parameters, tensors, strict=False):
         shape = [int(size) for size in tensor.shape]  # A symbolic size is fixed here.
-        views.append(
-            _core.View(str(_size_or_dtype(tensor.dtype)), "cpu", shape, compact_strides(shape))
-        )
+        dtype = str(_size_or_dtype(tensor.dtype))
+        if parameter.name in forms:
+            dtype, shape[-1:] = "bf16", read_form(forms[parameter.name])[1]
+        views.append(_core.View(dtype, "cpu", shape, compact_strides(shape)))
     torch = sys.modules["torch"]
     return [
         tensors[0].new_empty(

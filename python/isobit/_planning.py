@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     item_bytes: int
     shape: Shape
     strides: Shape
+    offset: int = 0  # In bytes, from the first element of the source.
 
     @property
     def rank(self) -> int:
@@ -233,9 +234,16 @@ class Call:
             self.fail(f"{tensor}, a dtype that kernels can't take")
         assert self._first is not None
         try:
-            return _core.View(tensor.dtype, self._first[1], tensor.shape, tensor.strides)
+            return _core.View(
+                tensor.dtype, self._first[1], tensor.shape, tensor.strides, tensor.offset
+            )
         except ValueError as error:
             self.fail(f"{tensor.name}: {error}")
+
+    def placed_view(self, tensor: Layout) -> _core.View:
+        """A view with its address, for a function of the library that makes its own launches."""
+        address = _dispatcher.address(self._tensors[tensor.source])
+        return self.view(tensor._replace(offset=address + tensor.offset))
 
     def plan(self, kernel: _core.Kernel | None, arguments: Sequence[Layout]) -> _core.DispatchPlan:
         plan = self._plan(kernel, arguments)

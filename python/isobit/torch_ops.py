@@ -6,7 +6,9 @@ A call does so by itself when it is traced. Eager calls never come this way.
 from typing import Any
 
 import torch
+from torch.utils._pytree import GetAttrKey, register_pytree_node
 
+from isobit._packed import Packed
 from isobit._schemas import DEFINITIONS, Definition
 
 NAMESPACE: Any = torch.ops.isobit
@@ -23,3 +25,12 @@ def _register(definition: Definition) -> None:
 
 for _definition in DEFINITIONS:
     _register(_definition)
+
+# So that packed weights can be an input of what is exported.
+register_pytree_node(
+    Packed,
+    lambda packed: ([packed.storage], packed._form),
+    lambda tensors, form: Packed(next(iter(tensors)), form),
+    serialized_type_name="isobit.Packed",
+    flatten_with_keys_fn=lambda packed: ([(GetAttrKey("storage"), packed.storage)], packed._form),
+)

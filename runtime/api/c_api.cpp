@@ -6,6 +6,7 @@
 #include "isobit/isobit.h"
 #include "isobit/kernel.h"
 #include "isobit/moe.h"
+#include "isobit/pack.h"
 #include "isobit/system.h"
 #include "runtime/loading/build_id.h"
 #include "support/error.h"
@@ -22,6 +23,7 @@ static_assert(ISOBIT_MAX_RANK == kMaxRank);
 static_assert(ISOBIT_E5M2 == static_cast<int>(DType::E5M2) && ISOBIT_E5M2 + 1 == kDTypes.size());
 static_assert(ISOBIT_HIP == static_cast<int>(DeviceKind::Hip));
 static_assert(ISOBIT_TENSOR_SCALES == static_cast<int>(MoeScales::Tensor) + 1);
+static_assert(ISOBIT_INT4 == static_cast<int>(PackedFormat::Int4));
 static_assert(ISOBIT_INTERNAL_ERROR == static_cast<int>(ErrorKind::Internal) + 1);
 
 // What the results of a thread's calls point into.
@@ -121,6 +123,31 @@ MoeOptions to_options(const isobit_moe_options& given) {
   return options;
 }
 
+Weights to_weights(const isobit_weights* given) {
+  const auto optional = [](const isobit_tensor* tensor) {
+    return tensor ? std::optional(to_view(*tensor)) : std::nullopt;
+  };
+  return {required(given, "weights")->format ? given->format : "lossless",
+          to_view(*required(given->values, "values")),
+          optional(given->scales),
+          optional(given->zeros),
+          optional(given->global_scale),
+          given->group};
+}
+
+Packing to_packing(const isobit_packing* given) {
+  const int32_t format = required(given, "packing")->format;
+  if (format < ISOBIT_PLAIN || format > ISOBIT_INT4) {
+    fail(ErrorKind::Argument, "{} is not an isobit_packed_format", format);
+  }
+  return {static_cast<PackedFormat>(format), given->rows,          given->columns, given->group,
+          to_dtype(given->scale_dtype),      given->has_zeros != 0};
+}
+
+Packed to_packed(const isobit_packing* packing, const isobit_tensor* storage) {
+  return {to_packing(packing), to_view(*required(storage, "storage"))};
+}
+
 // Valid until the thread's next call. The storage is reused, so that a launch allocates nothing.
 std::span<const TensorView> to_views(const isobit_kernel* kernel, const isobit_tensor* tensors,
                                      size_t count) {
@@ -142,6 +169,13 @@ void hand_over(Kernel kernel, isobit_kernel** handle) {
 void bind(isobit_kernel* handle, const Bindings& bindings) {
   const Kernel bound = kernel_of(handle).with_bindings(bindings);
   handle->kernel = bound;
+}
+
+void set_options(isobit_kernel* handle, const Options& options) {
+  const Kernel& old = kernel_of(handle);
+  const std::string& name = old.signature().name;
+  const std::string text = with_options(old.source(), options, name);
+  handle->kernel = Kernel::from_source(text, name).with_bindings(old.bindings());
 }
 
 }  // namespace
@@ -196,12 +230,7 @@ isobit_status isobit_kernel_bind_constant(isobit_kernel* kernel, const char* inp
 
 isobit_status isobit_kernel_bind_options(isobit_kernel* kernel, const isobit_option* options,
                                          size_t count) {
-  return guarded([&] {
-    const Kernel& old = kernel_of(kernel);
-    const std::string& name = old.signature().name;
-    const std::string text = with_options(old.source(), to_options(options, count), name);
-    kernel->kernel = Kernel::from_source(text, name).with_bindings(old.bindings());
-  });
+  return guarded([&] { set_options(kernel, to_options(options, count)); });
 }
 
 const char* isobit_kernel_signature(const isobit_kernel* kernel) {
@@ -240,6 +269,56 @@ isobit_status isobit_kernel_launch(const isobit_kernel* kernel, const isobit_ten
   return guarded([&] {
     kernel_of(kernel).launch(to_views(kernel, arguments, count), stream,
                              Workspace{workspace, workspace_bytes});
+  });
+}
+
+isobit_status isobit_packing_of(const isobit_weights* weights, isobit_packing* packing) {
+  return guarded([&] {
+    const Packing found = packing_of(to_weights(weights));
+    *required(packing, "packing") = {static_cast<int32_t>(found.format),
+                                     static_cast<int32_t>(found.scale_dtype),
+                                     found.has_zeros,
+                                     found.rows,
+                                     found.columns,
+                                     found.group};
+  });
+}
+
+isobit_status isobit_matrix_bytes(const isobit_packing* packing, int64_t* bytes) {
+  return guarded([&] { *required(bytes, "bytes") = matrix_bytes(to_packing(packing)); });
+}
+
+isobit_status isobit_pack_prepare(const isobit_weights* weights, const isobit_packing* packing,
+                                  const isobit_tensor* storage, size_t* workspace_bytes) {
+  return guarded([&] {
+    const size_t bytes = pack_workspace_bytes(to_weights(weights), to_packed(packing, storage));
+    if (workspace_bytes) *workspace_bytes = bytes;
+  });
+}
+
+isobit_status isobit_pack(const isobit_weights* weights, const isobit_packing* packing,
+                          const isobit_tensor* storage, void* stream, void* workspace,
+                          size_t workspace_bytes, int32_t* fits) {
+  return guarded([&] {
+    required(fits, "fits");
+    *fits = pack(to_weights(weights), to_packed(packing, storage), stream,
+                 {workspace, workspace_bytes});
+  });
+}
+
+isobit_status isobit_kernel_bind_packed(isobit_kernel* kernel, const char* name,
+                                        const isobit_packing* packing) {
+  return guarded(
+      [&] { set_options(kernel, packed_options(to_packing(packing), required(name, "name"))); });
+}
+
+isobit_status isobit_packed_arguments(const isobit_packing* packing, const isobit_tensor* storage,
+                                      isobit_tensor* arguments, size_t* count) {
+  return guarded([&] {
+    required(count, "count");
+    const std::vector<TensorView> views = packed_arguments(to_packed(packing, storage));
+    std::ranges::transform(views, required(arguments, "arguments"), to_tensor);
+    *count = views.size();
   });
 }
 

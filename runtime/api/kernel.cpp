@@ -151,6 +151,11 @@ void check_arguments(const Kernel& kernel, std::span<const TensorView> arguments
   runtime::Call::find(kernel.state(), arguments)->check(arguments, stream);
 }
 
+Bindings static_bindings(const Kernel& kernel, std::span<const TensorView> arguments) {
+  const Bindings all = language::bind(runtime::definition_of(kernel), arguments, kernel.bindings());
+  return runtime::without_dyn_sizes(all, kernel.signature());
+}
+
 std::vector<Artifact> Kernel::compile(const Bindings& bindings, std::string_view target,
                                       Emit emit) const {
   const ForkBarrier barrier;

@@ -321,6 +321,21 @@ void linear(Trial& trial) {
                     [&](int i) { return inner_product(&x[i / kN * kK], &w[i % kN * kK], kK); });
 }
 
+void split_words(Trial& trial) {
+  trial.bind({{"E", 1}, {"N", 1}, {"K", 11}, {"B", 7}}, {});
+  trial.set("words", {-0x789abcdf, 0x7777'7cba});
+  trial.run();
+  EXPECT_EQ(trial.get("y"), (Values{0x21, 0x43, 0x65, 0x87, 0xba, 0x0c, 0}));
+}
+
+// With options, tests/python/test_pack.py holds it to each format's formula.
+void unpack(Trial& trial) {
+  trial.bind({{"E", 2}, {"N", 3}, {"K", 7}});
+  const Values w = trial.spread("w", 1);
+  trial.run();
+  EXPECT_EQ(trial.get("y"), w);
+}
+
 class ShippedKernel : public ::testing::TestWithParam<std::string_view> {};
 
 TEST_P(ShippedKernel, MatchesItsFormula) {
@@ -340,7 +355,9 @@ TEST_P(ShippedKernel, MatchesItsFormula) {
                 {"scatter", scatter},
                 {"sigmoid_mul", sigmoid_mul},
                 {"silu_and_mul", gated(formulas::silu, kF32Error)},
-                {"swigluoai_and_mul", swigluoai_and_mul}};
+                {"split_words", split_words},
+                {"swigluoai_and_mul", swigluoai_and_mul},
+                {"unpack", unpack}};
   checks.merge(decode_checks());
   checks.merge(packing_checks());
   ASSERT_TRUE(checks.contains(GetParam())) << "every shipped kernel needs a formula here";

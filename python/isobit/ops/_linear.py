@@ -1,11 +1,13 @@
 """The linear layer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from isobit import _core
 from isobit._dtypes import FLOATS
 from isobit._frameworks import Tensor
 from isobit._options import Value
+from isobit._packed import Packed, taken_apart, weights_of
 from isobit._planning import Call, Layout, dispatch, merge_axes
 from isobit._schemas import define, define_in_place
 from isobit._tracing import is_traced, traced_ops
@@ -17,7 +19,7 @@ _BLOCK = 128
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Packed,
     residual: Tensor | None = None,
     *,
     bias: Tensor | None = None,
@@ -27,18 +29,19 @@ def linear(
 ) -> Tensor:
     """`x @ weight.T + bias + residual` with one rounding, in `out` if it is given.
 
-    FP8 weights of [N, K] need a `weight_scale` of [ceil(N / 128), ceil(K / 128)]. `x` is then
-    quantised too, by token and 128 channels.
+    `weight` may be packed. FP8 weights of [N, K] need a `weight_scale` of
+    [ceil(N / 128), ceil(K / 128)]. `x` is then quantised too, by token and 128 channels.
     """
     if block_shape is not None:
         _check_blocks(block_shape, weight_scale)
+    weight, form = taken_apart(weight)
     arguments = (x, weight, residual, bias, weight_scale)
     if not is_traced(x):
-        allocated = dispatch(_plan, None, *arguments, out)
+        allocated = dispatch(_plan, form, *arguments, out)
         return allocated[0] if out is None else out
     if out is None:
-        return traced_ops().linear(None, *arguments)[0]
-    traced_ops().linear_out(out, *arguments)
+        return traced_ops().linear(None, *arguments, form)[0]
+    traced_ops().linear_out(out, *arguments, form)
     return out
 
 
@@ -66,12 +69,13 @@ def _weight_options(call: Call, x: Layout, w: Layout, scale: Layout | None) -> d
     return {"w_codes": w.dtype, "block_scales": scale.dtype}
 
 
-def _plan(_: None, *values: Tensor | None) -> _core.DispatchPlan:
+def _plan(form: str | None, *values: Tensor | None) -> _core.DispatchPlan:
     call = Call("linear")
-    x, w = call.rows("x", values[0]), call.tensor("weight", values[1])
+    x = call.rows("x", values[0])
+    w, parts, options = weights_of(call, call.tensor("weight", values[1]), form, "w", x.dtype)
     residual, bias = call.optional("residual", values[2]), call.optional("bias", values[3])
     scale = call.optional("weight_scale", values[4])
-    options = _weight_options(call, x, w, scale)
+    options |= _weight_options(call, x, w, scale)
     if bias:
         call.require_shape(bias, w.shape[:1], w)
         call.require_dtype(bias, *dict.fromkeys((x.dtype, "f32")))
@@ -86,7 +90,7 @@ def _plan(_: None, *values: Tensor | None) -> _core.DispatchPlan:
         kernel = variant("linear", **options, residual=bool(residual), **row_axes(rows.rank - 1))
     else:  # The tuning tables know these two by their own names for the tensors.
         kernel = variant("gemm_add" if residual else "gemm", **row_axes(rows.rank - 1, "M"))
-    return call.plan(kernel, [rows, w, *filter(None, (scale, bias)), *results])
+    return call.plan(kernel, [rows, *parts, *filter(None, (scale, bias)), *results])
 
 
 def _run_traced(
@@ -96,17 +100,25 @@ def _run_traced(
     residual: Tensor | None,
     bias: Tensor | None = None,
     weight_scale: Tensor | None = None,
+    form: str | None = None,
 ) -> list[Tensor]:
-    return list(dispatch(_plan, None, x, weight, residual, bias, weight_scale, out))
+    return list(dispatch(_plan, form, x, weight, residual, bias, weight_scale, out))
+
+
+def _fake(_: None, x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
+    form = rest[3] if len(rest) > 3 else None
+    rows = (Packed(weight, form) if form else weight).shape[0]
+    return [x.new_empty((*x.shape[:-1], rows))]
 
 
 _ARGUMENTS = (
-    "Tensor x, Tensor weight, Tensor? residual, Tensor? bias=None, Tensor? weight_scale=None"
+    "Tensor x, Tensor weight, Tensor? residual, Tensor? bias=None, Tensor? weight_scale=None, "
+    "str? form=None"
 )
 # Saved traces pass an `eps`, which is None.
 define(
     f"linear(float? eps, {_ARGUMENTS}) -> Tensor[]",
     _run_traced,
-    lambda _, x, weight, *rest: [x.new_empty((*x.shape[:-1], weight.shape[0]))],
+    _fake,
 )
 define_in_place(f"linear_out(Tensor(a!) out, {_ARGUMENTS})", _run_traced)
