@@ -1,8 +1,11 @@
 #include "dispatcher.h"
 
+#include <optional>
 #include <string>
+#include <utility>
 
 #include "isobit/arguments.h"
+#include "isobit/tuning.h"
 #include "support/ieee_arithmetic.h"
 
 namespace isobit::python {
@@ -10,6 +13,8 @@ namespace {
 
 // Above the number of batch sizes that a server sees, times its operations.
 constexpr size_t kMostPlans = 1 << 14;
+
+thread_local std::optional<std::string> interpreted_target;
 
 // The framework's allocator orders reuse on the stream, so the workspace may be released as soon as
 // the kernel is enqueued.
@@ -117,8 +122,18 @@ nb::object Dispatcher::call(nb::handle planner, nb::handle options, const nb::ar
   return follow_plan(
       planner, options, tensors, [&](const DispatchPlan& plan, auto& views, void* stream) {
         FrameworkWorkspace workspace(plan, borrower_);
-        with_callers_names(plan, [&] { plan.kernel->launch(views, stream, workspace); });
+        with_callers_names(plan, [&] {
+          if (!interpreted_target) return plan.kernel->launch(views, stream, workspace);
+          if (views.front().device.kind != DeviceKind::Cpu) {
+            throw Error(ErrorKind::Argument, "an interpreted call takes tensors on the CPU");
+          }
+          run_reference(*plan.kernel, views, *interpreted_target);
+        });
       });
+}
+
+std::optional<std::string> Dispatcher::interpret(std::optional<std::string> target) {
+  return std::exchange(interpreted_target, std::move(target));
 }
 
 void Dispatcher::check(nb::handle planner, nb::handle options, const nb::args& tensors) {

@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "borrow.h"
@@ -33,6 +34,9 @@ class Dispatcher {
   // Throws what call() would, and launches nothing.
   void check(nb::handle planner, nb::handle options, const nb::args& tensors);
   void forget_plans() { plans_.clear(); }
+  // With a target, this thread's calls go to the interpreter, and `dot` rounds as it does there.
+  // Returns the setting that it replaces.
+  static std::optional<std::string> interpret(std::optional<std::string> target);
 
   // A call's arguments, alive for as long as this is.
   struct Bound {

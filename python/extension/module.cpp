@@ -188,6 +188,7 @@ void bind_dispatcher(nb::module_& module) {
       .def(nb::init<nb::callable>())
       .def("call", &Dispatcher::call, "planner"_a, "options"_a.none(), "tensors"_a)
       .def("check", &Dispatcher::check, "planner"_a, "options"_a.none(), "tensors"_a)
+      .def_static("interpret", &Dispatcher::interpret, "target"_a.none())
       .def("forget_plans", &Dispatcher::forget_plans)
       .def("layout",
            [](Dispatcher& self, nb::handle tensor) {

@@ -8,7 +8,7 @@ from isobit._kernel import Kernel, kernel, load
 from isobit._pack import pack, unpack
 from isobit._packed import Packed
 from isobit._padding import pad_weights
-from isobit._planning import TuningResult, tuning
+from isobit._planning import TuningResult, interpreting, tuning
 
 __version__ = _core.version()
 
@@ -17,6 +17,7 @@ __all__ = [
     "Kernel",
     "Packed",
     "TuningResult",
+    "interpreting",
     "kernel",
     "load",
     "ops",

@@ -113,6 +113,21 @@ def tuning() -> Iterator[list[TuningResult]]:
         _tuned.reset(token)
 
 
+@contextlib.contextmanager
+def interpreting(target: str = "") -> Iterator[None]:
+    """Inside, the interpreter makes this thread's calls, on tensors that are on the CPU.
+
+    `dot` rounds as on `target`, such as "sm_90a", so every result has that device's bits.
+    """
+    if not isinstance(target, str):
+        raise ValueError(f"target must be a name such as 'sm_90a', not {target!r}")
+    before = _dispatcher.interpret(target)
+    try:
+        yield
+    finally:
+        _dispatcher.interpret(before)
+
+
 class _Planned(Exception):
     """Carries a plan out of a call that must not run."""
 

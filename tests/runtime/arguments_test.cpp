@@ -98,7 +98,7 @@ TEST_P(Arguments, NoRowsLaunchNothingInEveryKernel) {
   const int64_t work = counter("launches") + counter("compiles");
   for_each_kernel(0, [&](const Case& item) {
     Rig rig = rig_for(device(), item);
-    ASSERT_EQ(rig.arguments().back().data, nullptr);
+    ASSERT_TRUE(std::ranges::any_of(rig.arguments(), [](auto& x) { return x.data == nullptr; }));
     rig.kernel().launch(rig.arguments());
   });
   EXPECT_EQ(counter("launches") + counter("compiles"), work);

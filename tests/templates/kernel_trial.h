@@ -93,5 +93,7 @@ using Checks = std::map<std::string_view, std::function<void(Trial&)>>;
 // Those of the decode step's kernels.
 Checks decode_checks();
 Checks packing_checks();
+// Those of the kernels around a served step's products and attention.
+Checks step_checks();
 
 }  // namespace isobit

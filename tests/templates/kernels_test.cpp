@@ -360,6 +360,7 @@ TEST_P(ShippedKernel, MatchesItsFormula) {
                 {"unpack", unpack}};
   checks.merge(decode_checks());
   checks.merge(packing_checks());
+  checks.merge(step_checks());
   ASSERT_TRUE(checks.contains(GetParam())) << "every shipped kernel needs a formula here";
   for (const DType dtype : {DType::BF16, DType::F16, DType::F32}) {
     SCOPED_TRACE(name_of(dtype));

@@ -15,24 +15,32 @@ from isobit.ops._linear import linear
 from isobit.ops._moe import fused_experts
 from isobit.ops._pad import pad, pad_stride
 from isobit.ops._route import route
+from isobit.ops._step import add_rms_norm_in_place, log_probs, rope_in_place, sample, write_cache
+from isobit.ops._turns import rope_turns
 
 __all__ = [
     "add_rms_norm",
+    "add_rms_norm_in_place",
     "decode_attention",
     "fused_experts",
     "fused_gate_sigmoid_mul_add",
     "gather_rows",
     "gather_spec_extras",
     "linear",
+    "log_probs",
     "pad",
     "pad_stride",
     "qk_norm_rope",
     "rms_norm",
     "rope",
+    "rope_in_place",
+    "rope_turns",
     "route",
+    "sample",
     "scatter_rows",
     "sigmoid_mul",
     "swiglu_mlp",
+    "write_cache",
 ]
 
 # Each shipped kernel NAME_and_mul is an operation. Type checkers can't see that, so they are told
