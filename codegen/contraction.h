@@ -21,7 +21,7 @@ inline constexpr int kBlockUnit = 128;
 // The most groups that the sort keeps counts for.
 inline constexpr int kMaxGroups = 4095;
 
-// A Load that steps evenly along one axis as k goes on.
+// A Load that steps evenly along one axis as k goes on, or weights that are a formula of codes.
 struct Operand {
   language::NodeId load = 0;
   language::TensorId tensor = 0;
@@ -30,6 +30,11 @@ struct Operand {
   int k_axis = 0;
   int64_t k_step = 1;
   std::optional<int64_t> k_start;  // Where the walk starts, if that is a constant.
+  // With it, `load` is one of its Loads, which shows how rows choose their weights. The members
+  // that describe the walk then mean nothing.
+  std::optional<language::NodeId> formula;
+
+  language::NodeId value() const { return formula.value_or(load); }
 };
 
 // How a row chooses its weights.
@@ -93,6 +98,7 @@ struct Contraction {
 
   int dot_count() const { return static_cast<int>(dots.size()); }
   bool folds() const { return block_length > 0; }
+  bool computes_weights() const { return weights.front().formula.has_value(); }
   int element_bytes() const { return size_of(dtype); }
 };
 

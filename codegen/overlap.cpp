@@ -64,8 +64,8 @@ bool may_start_early(const Problem& problem, int stage) {
   }
   const Store& store = stages[stage].stores.front();
   std::vector<NodeId> early = program[product.input.load].operands;
-  early.insert(early.end(), {store.value, store.condition, product.weights.front().load,
-                             product.weights.back().load});
+  early.insert(early.end(), {store.value, store.condition, product.weights.front().value(),
+                             product.weights.back().value()});
   return !reads_any(program, std::move(early), written);
 }
 

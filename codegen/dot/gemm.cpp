@@ -31,7 +31,8 @@ bool Gemm::has_aligned_rows(TensorId tensor) const {
 }
 
 bool Gemm::is_aligned(const Operand& operand) const {
-  return operand.k_axis + 1 == std::ssize(program.tensors[operand.tensor].shape) &&
+  return !operand.formula &&
+         operand.k_axis + 1 == std::ssize(program.tensors[operand.tensor].shape) &&
          has_aligned_rows(operand.tensor) && operand.k_step == 1 &&
          operand.k_start.value_or(1) % (16 / element_bytes()) == 0;
 }
@@ -42,7 +43,7 @@ bool Gemm::output_is_aligned() const {
 }
 
 bool Gemm::can_quantize() const {
-  return sinks.quantizer && output_is_aligned() &&
+  return sinks.quantizer && !computes_weights() && output_is_aligned() &&
          has_aligned_rows(sinks.quantizer->codes.store.tensor);
 }
 

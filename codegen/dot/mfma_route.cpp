@@ -158,7 +158,8 @@ class MfmaRoute : public DotRoute<Knobs> {
     prepare_patches(gemm, knobs.threads(), knobs.row_waves, launch);
     launch.constant("kBuffers", knobs.buffers);
     launch.part("Atom", {"MfmaAtom", "atoms/mfma.cuh"});
-    launch.part("WeightFeed", {"RelayedWeights", "feeds/relayed.cuh"});
+    launch.part("WeightFeed", {gemm.computes_weights() ? "RelayedFormula" : "RelayedWeights",
+                               "feeds/relayed.cuh"});
     launch.part("InputFeed", {"RelayedInputs", "feeds/relayed.cuh"});
     launch.part("Sink", {"StoreSink", "sinks/store.cuh"});
     Step& step = executable.steps.emplace_back(make_step(gemm, launch, source));

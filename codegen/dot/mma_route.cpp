@@ -4,6 +4,7 @@
 
 #include "codegen/dot/dot_route.h"
 #include "codegen/dot/scaling.h"
+#include "codegen/dot/streams.h"
 #include "codegen/dot/tiling.h"
 #include "codegen/overlap.h"
 #include "codegen/plan/graph.h"
@@ -39,15 +40,17 @@ const KnobTable<Knobs> kKnobs("mma", {{"rows", &Knobs::rows, {8, 1, 2, 4, 16, 32
 constexpr int kRowsOfOneToken = 10;  // At most, in today's models.
 
 struct Block {
-  Block(const Gemm& gemm, const Knobs& knobs) : buffers(knobs.buffers), ahead(buffers - 1) {
+  Block(const Gemm& gemm, const Streams& streams, const Knobs& knobs)
+      : buffers(knobs.buffers), ahead(buffers - 1) {
     // A product with few steps keeps them all in shared memory, and needs no spare buffer.
     const int64_t depth = gemm.program.constant(gemm.depth).value_or(INT32_MAX);
     const int64_t steps = std::max<int64_t>(ceil_div(depth, knobs.depth), 1);
     if (steps <= buffers) buffers = ahead = static_cast<int>(steps);
     if (knobs.combine) teams = gemm.sinks.combine->run;
-    const int team_bytes =
-        buffers * (knobs.lines() + knobs.rows) * knobs.depth * gemm.element_bytes() +
-        static_cast<int>(round_up(12 + 4 * knobs.rows, 16));
+    const int row_bytes = knobs.depth * gemm.element_bytes();
+    const int line_bytes = gemm.computes_weights() ? streams.line_bytes(knobs.depth) : row_bytes;
+    const int team_bytes = buffers * (knobs.lines() * line_bytes + knobs.rows * row_bytes) +
+                           static_cast<int>(round_up(12 + 4 * knobs.rows, 16));
     shared_bytes = teams * (team_bytes + (knobs.combine ? knobs.lines() * 8 : 16));
   }
 
@@ -76,10 +79,12 @@ bool can_prefetch(const Gemm& gemm) {
 struct Traits {
   explicit Traits(const Gemm& gemm)
       : scaling(gemm),
+        streams(gemm),
         may_prefetch(can_prefetch(gemm)),
         starts_cold(!gemm.grouping.is_dense() && !may_start_early(gemm.problem, gemm.stage)) {}
 
   Scaling scaling;
+  Streams streams;
   bool may_prefetch;
   bool starts_cold;  // It can't know which weights to read until the launch before has ended.
 };
@@ -102,11 +107,12 @@ bool fits(const Gemm& gemm, const Traits& traits, const Knobs& knobs) {
     return false;
   }
   const int sums = sum_registers(gemm, traits.scaling, knobs);
-  const int pointers = (knobs.lines() + knobs.rows) * pieces / knobs.threads();
-  const bool is_aligned = gemm.input_is_aligned() && gemm.weights_are_aligned();
+  const int lines = traits.streams.all.empty() ? knobs.lines() : 0;
+  const int pointers = (lines + knobs.rows) * pieces / knobs.threads();
+  const bool is_aligned = gemm.input_is_aligned() && (lines == 0 || gemm.weights_are_aligned());
   return sums <= (is_aligned ? 128 : 64) && pointers <= (sums > 64 || !is_aligned ? 12 : 24) &&
          !(knobs.scan && gemm.grouping.is_dense()) &&
-         Block(gemm, knobs).shared_bytes <= gemm.problem.target.shared_bytes;
+         Block(gemm, traits.streams, knobs).shared_bytes <= gemm.problem.target.shared_bytes;
 }
 
 // How many tiles a processor holds at once.
@@ -136,7 +142,7 @@ constexpr double kColdSteps = 5;
 
 double estimate(const Gemm& gemm, const Traits& traits, const Traffic& traffic,
                 const Knobs& knobs) {
-  const Block block(gemm, knobs);
+  const Block block(gemm, traits.streams, knobs);
   const double across = std::ceil(traffic.columns * traffic.dots / knobs.lines());
   const double steps = std::ceil(traffic.depth / knobs.depth);
   const double tiles =
@@ -148,14 +154,17 @@ double estimate(const Gemm& gemm, const Traits& traits, const Traffic& traffic,
   const double per_processor = std::ceil(tiles / traffic.processors);
 
   // Each term is the time of the busiest processor.
-  const double step_bytes = (knobs.lines() + tile_rows) * knobs.depth * gemm.element_bytes();
+  const double step_bytes =
+      (knobs.lines() * traffic.weight_bytes + tile_rows * traffic.element_bytes) * knobs.depth;
   const double cache = per_processor * steps * step_bytes / (kCacheShare * kCacheBytes);
+  const double weight_rows =
+      kWeightRows + traffic.weight_operations * kMatrixProducts / kLaneOperations;
   const double matrix = per_processor * steps * knobs.lines() * knobs.depth *
-                        (padded_rows * (kMatrixCost + 1.0 / knobs.slices) + kWeightRows) /
+                        (padded_rows * (kMatrixCost + 1.0 / knobs.slices) + weight_rows) /
                         kMatrixProducts;
   const double step_time =
       std::max(kMemoryLatency / block.ahead,
-               kStepTime + knobs.depth * knobs.slices * (padded_rows + kWeightRows) / kWaveRate);
+               kStepTime + knobs.depth * knobs.slices * (padded_rows + weight_rows) / kWaveRate);
   const double latency = std::max(1.0, per_processor / resident) * (kTileTime + steps * step_time);
 
   const double rereads = tiles / across / traffic.groups - 1;
@@ -166,9 +175,10 @@ double estimate(const Gemm& gemm, const Traits& traits, const Traffic& traffic,
   const double gaps = kGaps * std::pow(kBusyBytes / in_flight, 2);
   // A block takes time to start, which shows if it has little to read.
   const double starts = kStartBytes / (block.teams * steps * step_bytes);
-  const double memory =
-      traffic.memory_time() * (1 + kRereads * std::min(rereads, 1.0) + pauses + gaps + starts +
-                               1.0 / knobs.depth + kEndElements / traffic.depth);
+  const double memory = traffic.memory_time() *
+                        (gemm.computes_weights() ? traffic.short_windows(knobs.depth) : 1) *
+                        (1 + kRereads * std::min(rereads, 1.0) + pauses + gaps + starts +
+                         1.0 / knobs.depth + kEndElements / traffic.depth);
   // Real routing is less even than this estimate's, which favours room for more rows.
   const double skew = traffic.rows > kRowsOfOneToken ? 1 + kSkewRows / knobs.rows : 1;
   // Shared memory that this step leaves free lets the next one begin its loads. A step that
@@ -206,7 +216,7 @@ class MmaRoute : public DotRoute<Knobs> {
       if (!fits(gemm, traits, knobs) || (knobs.scan && traffic.rows > kMostScannedRows)) return;
       if (knobs.rows > 4 * traffic.group_sizes.back() || knobs.rows >= 2 * traffic.rows) return;
       if (knobs.slices > 1 && traffic.typical_rows() < 8) return;
-      const int depth_class = (Block(gemm, knobs).buffers - 1) / 4;
+      const int depth_class = (Block(gemm, traits.streams, knobs).buffers - 1) / 4;
       shortlist.offer(
           {knobs.lines(), knobs.depth, knobs.scan + knobs.prefetch, knobs.combine, depth_class},
           estimate(gemm, traits, traffic, knobs), [&] { return kKnobs.print(knobs); });
@@ -216,7 +226,8 @@ class MmaRoute : public DotRoute<Knobs> {
   }
 
   void append_steps(const Gemm& gemm, const Knobs& knobs, Executable& executable) const override {
-    const Block block(gemm, knobs);
+    const Streams streams(gemm);
+    const Block block(gemm, streams, knobs);
     const Tiling tiling{.rows = knobs.rows,
                         .row_unit = std::min(knobs.rows, 16),
                         .columns = knobs.lines() / gemm.dot_count(),
@@ -233,7 +244,12 @@ class MmaRoute : public DotRoute<Knobs> {
     launch.constant("kAhead", block.ahead);
     launch.flag("kPrefetches", knobs.prefetch != 0);
     launch.part("Atom", {"MmaAtom", "atoms/mma.cuh"});
-    launch.part("WeightFeed", {"AsyncWeights", "feeds/async.cuh"});
+    if (gemm.computes_weights()) {
+      launch.part("WeightFeed", {"ComputedPatches", "feeds/computed_patches.cuh"});
+      streams.describe(gemm, knobs.depth, launch);
+    } else {
+      launch.part("WeightFeed", {"AsyncWeights", "feeds/async.cuh"});
+    }
     launch.part("InputFeed", {"AsyncInputs", "feeds/async.cuh"});
     if (knobs.combine) {
       source.add_combine(*gemm.sinks.combine);

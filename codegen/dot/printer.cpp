@@ -182,6 +182,12 @@ std::string Body::value(NodeId id) {
   if (node.op == Op::Size) return arguments_.size(static_cast<int>(node.value));
   if (node.op == Op::Var) return variables_.at(static_cast<language::VarId>(node.value));
   if (node.op == Op::Decoded) return value(node.operands[0]);
+  // Decoding rounds nothing, so a decoded float needn't go through its dtype.
+  if (node.op == Op::Widen && node.type.kind == Type::Float &&
+      !values_.contains(node.operands[0])) {
+    const Node& element = program_[node.operands[0]];
+    if (element.op == Op::Decoded) return value(program_[element.operands[0]].operands[0]);
+  }
   const std::string text = expression(id);
   return values_[id] = local(type_name(node.type), text);
 }

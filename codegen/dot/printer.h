@@ -58,6 +58,8 @@ class Body {
   // Gives a node, or a variable, a value that the function has at hand.
   void define(language::NodeId node, std::string expression);
   void define_variable(language::VarId variable, std::string expression);
+  // The node's value is printed anew when it is next needed.
+  void forget(language::NodeId node) { values_.erase(node); }
   // Makes a Load read `array` instead, at `step` times its index on `axis`.
   void redirect(language::NodeId load, std::string array, int axis, std::string step);
   // Makes loads test even the indices that are variables, which the caller may then give any value.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "codegen/dot/formula_source.h"
 #include "codegen/dot/scaling.h"
 #include "support/error.h"
 
@@ -87,6 +88,14 @@ struct Record {
 }  // namespace
 
 int row_bytes(const Gemm& gemm) { return struct_bytes(gemm.program, row_values(gemm), 4); }
+
+void define_line(const Gemm& gemm, Body& body) {
+  body.define_variable(gemm.column, "i64(u32(column))");
+  for (const auto& [axis, index] : group_indices(gemm)) {
+    body.define(gemm.program[gemm.weights[0].load].operands[axis],
+                fmt::format("(u32(group) < {} ? {} : i64(-1))", gemm.grouping.count, index));
+  }
+}
 
 Body ProductSource::counted(Body result, std::string_view number,
                             std::span<const VarId> variables) {
@@ -188,12 +197,17 @@ void ProductSource::add_operands() {
         fmt::format("{} * {}", arguments_.stride(operand.tensor, operand.k_axis), operand.k_step));
   };
   add_step("input", gemm_.input);
-  add_step("weight", gemm_.weights[0]);
 
   Body input = row_body("row");
   const std::string start = first_element(input, gemm_.input);
   members_ += input.method("const Element* input(int row)", start);
 
+  add_constant("bool", "kComputesWeights", gemm_.computes_weights());
+  if (gemm_.computes_weights()) {
+    members_ += formula_members(gemm_, Streams(gemm_), arguments_);
+    return;
+  }
+  add_step("weight", gemm_.weights[0]);
   Body weights = body();
   weights.define_variable(gemm_.column, "i64(column)");
   weights.line(fmt::format("if (group >= {}) return nullptr;", gemm_.grouping.count));
@@ -215,11 +229,7 @@ void ProductSource::add_scales() {
   blank.define_variable(scaling.block, "i64(u32(block))");
   Body row = counted(blank, "row", gemm_.row_variables);
   Body column = blank;
-  column.define_variable(gemm_.column, "i64(u32(column))");
-  for (const auto& [axis, index] : group_indices(gemm_)) {
-    column.define(program[gemm_.weights[0].load].operands[axis],
-                  fmt::format("(u32(group) < {} ? {} : i64(-1))", gemm_.grouping.count, index));
-  }
+  define_line(gemm_, column);
 
   const Record rows(program, scaling.row_values, row, accumulate, "row");
   const Record columns(program, scaling.column_values, column, accumulate, "column");

@@ -13,6 +13,10 @@ namespace isobit::codegen::dot {
 // The bytes of Product::Row: a row's number, and the epilogue's values that depend on it alone.
 int row_bytes(const Gemm& gemm);
 
+// Gives the column, and the indices that choose the weights, the values that `column` and `group`
+// stand for. A group that doesn't exist has indices that are out of range.
+void define_line(const Gemm& gemm, Body& body);
+
 class ProductSource {
  public:
   explicit ProductSource(const Gemm& gemm) : gemm_(gemm), arguments_(gemm.problem) {}
@@ -20,6 +24,7 @@ class ProductSource {
   // rows(), and group(row), which is -1 for a row that is left out.
   void add_groups();
   // The sizes, input(row), weights(dot, group, column), output(row), row(index) and finish(...).
+  // Computed weights have those of formula_source.h in place of weights(...).
   // Also a fold's row_scales(row, block) and column_scales(group, column, block), which are safe
   // for any arguments, and accumulate(dot, total, sum, row, column), which adds one block's term.
   void add_product();

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "codegen/dot/formula_source.h"
+
 namespace isobit::codegen::dot {
 
 Traffic::Traffic(const Gemm& gemm, std::span<const int64_t> dyn) {
@@ -13,6 +15,10 @@ Traffic::Traffic(const Gemm& gemm, std::span<const int64_t> dyn) {
   is_dense = gemm.grouping.is_dense();
   dots = gemm.dot_count();
   element_bytes = gemm.element_bytes();
+  const Streams streams(gemm);
+  weight_bytes = streams.all.empty() ? element_bytes : 0;
+  for (const Stream& stream : streams.all) weight_bytes += 1.0 * stream.bytes / stream.run;
+  weight_operations = formula_cost(gemm, streams);
   processors = gemm.problem.target.processors;
 
   const double all = at_least_one(gemm.grouping.count);
@@ -31,8 +37,9 @@ double Traffic::over_groups(const std::function<double(double)>& of_rows) const 
 }
 
 double Traffic::memory_time() const {
-  const double operands = groups * dots * columns * depth + rows * depth / 2;
-  return (operands * element_bytes + 2 * rows * columns) / (kMemoryBytes * processors);
+  const double operands =
+      groups * dots * columns * depth * weight_bytes + rows * depth / 2 * element_bytes;
+  return (operands + 2 * rows * columns) / (kMemoryBytes * processors);
 }
 
 double Traffic::grouping_time(bool scans) const {

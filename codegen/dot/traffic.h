@@ -14,6 +14,7 @@ namespace isobit::codegen::dot {
 inline constexpr double kMemoryBytes = 23'500;
 inline constexpr double kCacheBytes = 62'000;
 inline constexpr double kMatrixProducts = 3.0e6;
+inline constexpr double kLaneOperations = 130'000;  // Of integers and floats, in a mix.
 // Microseconds.
 inline constexpr double kMemoryLatency = 0.9;
 inline constexpr double kLaunchTime = 0.3;
@@ -32,6 +33,8 @@ struct Traffic {
   double depth;
   double dots;
   double element_bytes;
+  double weight_bytes;       // Of one weight in memory.
+  double weight_operations;  // That compute one, if it isn't just loaded.
   double processors;
   bool is_dense;
   double groups;  // That have a row.
@@ -43,6 +46,8 @@ struct Traffic {
   double typical_rows() const { return rows / groups; }
   // The time to move each weight, input and output once.
   double memory_time() const;
+  // A guess at what it costs to read only a little of each line of computed weights at a time.
+  double short_windows(int step) const { return 1 + 8 / (step * weight_bytes); }
   // The time to bring a group's rows together, by a scan in every block or else by a sort.
   double grouping_time(bool scans) const;
 };

@@ -31,6 +31,9 @@ constexpr double kNarrowStrip = 1.35;  // Under 256 lines, each row is read for 
 constexpr double kLoneConsumer = 1.3;  // The matrix unit idles while it scales a block.
 constexpr double kHeldScales = 0.9;    // They don't compete with the operands for shared memory.
 
+// A guess at how many of a scheduler's waves wait at any time while weights are computed.
+constexpr double kIdleWaves = 0.7;
+
 // Factors on the time of the epilogue.
 constexpr double kSpooled = 0.95;
 constexpr double kQuantized = 3;
@@ -109,6 +112,11 @@ class Model {
     });
     const double time =
         lines_ * line_bytes_ * width / 2 / kMatrixProducts * factor_if(lines_ < 256, kNarrowStrip);
+    if (gemm_.computes_weights()) {
+      const double computing =
+          lines_ * steps_ * knobs_.depth * traffic_.weight_operations / kLaneOperations;
+      return overlapped(time, computing * (1 + kIdleWaves / (knobs_.consumers * knobs_.blocks)));
+    }
     if (!gemm_.folds()) return time;
     if (knobs_.consumers * knobs_.blocks == 1) return time * kLoneConsumer;
     return time * factor_if(budget_.held_chunks > 1 || knobs_.rows <= 16, kHeldScales);
@@ -118,7 +126,9 @@ class Model {
   double strip_time() const {
     const double blocks =
         std::clamp<double>(strips_ / span_ / traffic_.processors, 1, knobs_.blocks);
-    const double cache = (lines_ / knobs_.cluster + rows_ * gathered()) * line_bytes_ / kCacheBytes;
+    const double cache = (lines_ * traffic_.weight_bytes / traffic_.element_bytes / knobs_.cluster +
+                          rows_ * gathered()) *
+                         line_bytes_ / kCacheBytes;
     const double epilogue = (kEpilogueTime + rows_ * lines_ * kResultTime) *
                             factor_if(knobs_.spool, kSpooled) *
                             factor_if(knobs_.quantize, kQuantized);
@@ -138,6 +148,7 @@ class Model {
     const double time =
         traffic_.memory_time() *
         (1 + kStreamGaps + kRereads * std::min(rereads, 1.0) + gathering * gathered() + gaps);
+    if (gemm_.computes_weights()) return time * traffic_.short_windows(knobs_.depth);
     if (rereads >= kFewRereads) return time * factor_if(knobs_.evict, kEvictedAndReread);
     if (traffic_.typical_rows() > kManyRows) return time * factor_if(knobs_.evict, kEvictedInVain);
     return time * factor_if(!knobs_.evict, kKeptInVain);
@@ -166,7 +177,8 @@ bool is_sensible(const Needs& needs, const Traffic& traffic, const Knobs& knobs)
   if (knobs.depth && !is_legal_depth(gemm, knobs.depth)) return false;
   if (knobs.spool > 32 || (knobs.spool && (!is_short || knobs.rows > 64))) return false;
   if (knobs.batch > 1 && (!gemm.folds() || knobs.rows > 32)) return false;
-  if (knobs.unit && knobs.unit != (knobs.rows > 64 ? 8 : 16)) return false;
+  if (knobs.unit && knobs.unit != (knobs.rows > 64 && !gemm.computes_weights() ? 8 : 16))
+    return false;
   if (knobs.scan && traffic.rows > kMostScannedRows) return false;
   if (knobs.cluster > 1 && traffic.group_sizes.back() <= 8) return false;
   if (knobs.claim && gemm.grouping.is_dense()) return false;

@@ -21,28 +21,36 @@ std::vector<int> widths(const Knobs& knobs) {
   return result;
 }
 
-// The one wgmma instruction of this width.
-std::string print_multiply(DType dtype, int width) {
+// The one wgmma instruction of this width, with its weights in shared memory or in registers.
+std::string print_multiply(DType dtype, int width, bool from_registers) {
   const int count = width / 2;
-  std::string registers;
-  std::string operands;
-  for (int i = 0; i < count; ++i) {
-    registers += fmt::format("{}%{}", i ? ", " : "", i);
-    operands += fmt::format("{}\"+f\"(sums[{}])", i ? ", " : "", i);
-  }
-  return fmt::format(R"(template <>
-DEVICE void multiply_async<{0}, {1}>(float* sums, u64 a, u64 b, bool accumulate) {{
+  const auto numbered = [](int first, int size) {
+    std::string text;
+    for (int i = 0; i < size; ++i) text += fmt::format("{}%{}", i ? ", " : "", first + i);
+    return text;
+  };
+  std::string sums;
+  for (int i = 0; i < count; ++i) sums += fmt::format("{}\"+f\"(sums[{}])", i ? ", " : "", i);
+  const std::string_view transposes = from_registers ? ", 0" : size_of(dtype) == 2 ? ", 0, 0" : "";
+  return fmt::format(
+      R"(template <>
+DEVICE void multiply_async<{format}, {width}>(float* sums, {type} a, u64 b, bool accumulate) {{
   asm volatile(
-      "{{\n.reg .pred accumulate;\nsetp.ne.b32 accumulate, %{7}, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n{1}k{8}.f32.{2}.{2} {{{3}}}, %{5}, %{6}, accumulate, 1, 1{9};\n}}"
-      : {4}
-      : "l"(a), "l"(b), "r"(int(accumulate)));
+      "{{\n.reg .pred accumulate;\nsetp.ne.b32 accumulate, %{flag}, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n{width}k{k}.f32.{dtype}.{dtype} {{{registers}}}, {a}, %{b}, accumulate, 1, 1{transposes};\n}}"
+      : {sums}
+      : "l"(b), "r"(int(accumulate)), {weights});
 }}
 
 )",
-                     format_name(dtype), width, name_of(dtype), registers, operands, count,
-                     count + 1, count + 2, 32 / size_of(dtype),
-                     size_of(dtype) == 2 ? ", 0, 0" : "");
+      fmt::arg("format", format_name(dtype)), fmt::arg("width", width),
+      fmt::arg("type", from_registers ? "const u32*" : "u64"), fmt::arg("flag", count + 1),
+      fmt::arg("k", 32 / size_of(dtype)), fmt::arg("dtype", name_of(dtype)),
+      fmt::arg("registers", numbered(0, count)),
+      fmt::arg("a", from_registers ? "{" + numbered(count + 2, 4) + "}" : numbered(count + 2, 1)),
+      fmt::arg("b", count), fmt::arg("transposes", transposes), fmt::arg("sums", sums),
+      fmt::arg("weights",
+               from_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))"));
 }
 
 Part sink_of(const Gemm& gemm, const Knobs& knobs) {
@@ -73,9 +81,16 @@ TemplateLaunch describe_launch(const Needs& needs, const Knobs& knobs) {
 
   launch.part("Atom", {"WgmmaAtom", "atoms/wgmma.cuh"});
   launch.constants("kWidths", widths(knobs));
-  for (const int width : widths(knobs)) launch.intrinsics += print_multiply(gemm.dtype, width);
+  for (const int width : widths(knobs)) {
+    launch.intrinsics += print_multiply(gemm.dtype, width, gemm.computes_weights());
+  }
 
-  if (needs.plain_loads) {
+  if (gemm.computes_weights()) {
+    launch.part("WeightFeed", {"ComputedStrips", "feeds/computed_strips.cuh"});
+    launch.constant("kRunsInFlight", budget.runs_in_flight);
+    needs.streams.describe(gemm, knobs.depth, launch);
+    launch.part("InputFeed", {"GatheredInputs", "feeds/gathered.cuh"});
+  } else if (needs.plain_loads) {
     launch.part("WeightFeed", {"PlainWeights", "feeds/plain.cuh"});
     launch.part("InputFeed", {"PlainInputs", "feeds/plain.cuh"});
   } else {
@@ -148,7 +163,7 @@ class WgmmaRoute : public DotRoute<Knobs> {
 
     language::Program& program = executable.program;
     std::vector<TensorMap> maps;
-    if (!needs.plain_loads) {
+    if (!needs.plain_loads && !gemm.computes_weights()) {
       for (const Operand& weights : gemm.weights) {
         maps.push_back(*map_weights(gemm, weights, knobs.strip() / knobs.cluster, program));
       }

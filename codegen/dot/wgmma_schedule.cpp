@@ -14,15 +14,18 @@ constexpr int kMostBuffers = 12;
 constexpr int kMostLegSteps = 4;
 constexpr int kChunkRows = 16;
 constexpr int kBarrierPair = 16;
+constexpr int kSwizzleBytes = 1024;
+constexpr int kStagedRows = 64;
 
 }  // namespace
 
 bool can_copy_asynchronously(const Gemm& gemm) {
   language::Program copy = gemm.program;
-  return gemm.input_is_aligned() && copy.constant(gemm.depth).value_or(0) > 0 &&
-         std::ranges::all_of(gemm.weights, [&](const Operand& weights) {
-           return map_weights(gemm, weights, 64, copy).has_value();
-         });
+  if (!gemm.input_is_aligned() || copy.constant(gemm.depth).value_or(0) <= 0) return false;
+  if (gemm.computes_weights()) return !Streams(gemm).all.empty();
+  return std::ranges::all_of(gemm.weights, [&](const Operand& weights) {
+    return map_weights(gemm, weights, 64, copy).has_value();
+  });
 }
 
 const KnobTable<Knobs>& knob_table() {
@@ -45,7 +48,10 @@ const KnobTable<Knobs>& knob_table() {
 }
 
 Needs::Needs(const Gemm& gemm)
-    : gemm(gemm), plain_loads(!can_copy_asynchronously(gemm)), row_bytes(dot::row_bytes(gemm)) {
+    : gemm(gemm),
+      plain_loads(!can_copy_asynchronously(gemm)),
+      streams(gemm),
+      row_bytes(dot::row_bytes(gemm)) {
   const Scaling scaling(gemm);
   row_scale_bytes = scaling.row_bytes();
   column_scale_bytes = scaling.column_bytes();
@@ -77,11 +83,18 @@ bool Budget::divide_memory(const Needs& needs, const Knobs& knobs) {
         needs.leg_steps * (knobs.rows * needs.row_scale_bytes +
                            ceil_div(knobs.strip(), needs.scale_columns) * needs.column_scale_bytes);
   }
-  const int fixed = tickets * (knobs.rows * (8 + needs.row_bytes) + 40 + kBarrierPair) +
-                    legs * static_cast<int>(round_up(leg, 16) + kBarrierPair) +
-                    (knobs.scan ? 4 * knobs.rows : 0) + 64;
-  const int lines = knobs.strip() * gemm.dot_count() + knobs.rows;
-  const int buffer = lines * knobs.depth * gemm.element_bytes() + kBarrierPair;
+  int fixed = tickets * (knobs.rows * (8 + needs.row_bytes) + 40 + kBarrierPair) +
+              legs * static_cast<int>(round_up(leg, 16) + kBarrierPair) +
+              (knobs.scan ? 4 * knobs.rows : 0) + 64;
+  const int lines = knobs.strip() * gemm.dot_count();
+  const int line = knobs.depth * gemm.element_bytes();
+  int weights = lines * line;
+  if (gemm.computes_weights()) {
+    weights =
+        static_cast<int>(round_up(lines * needs.streams.line_bytes(knobs.depth), kSwizzleBytes));
+    if (gemm.output_is_aligned()) fixed += std::min(knobs.rows, kStagedRows) * knobs.strip() * 2;
+  }
+  const int buffer = weights + knobs.rows * line + kBarrierPair;
   const int chunk = kChunkRows * (knobs.strip() * 2 + 16) + kBarrierPair;
 
   const int room = available - fixed;
@@ -98,14 +111,21 @@ bool Budget::divide_registers(const Needs& needs, const Knobs& knobs) {
   const int parts = knobs.slices * gemm.dot_count();
   const int part = knobs.rows / 2;
   // The gathering waves hold an address for every eighth row.
-  const int producer_needs = static_cast<int>(round_up(
-      std::max(knobs.rows / 4 + (gemm.folds() ? 24 : 28), knobs.spool || gemm.folds() ? 56 : 0),
-      8));
+  const int producer_needs = static_cast<int>(
+      round_up(std::max(knobs.rows / 4 + (gemm.folds() || gemm.computes_weights() ? 24 : 28),
+                        knobs.spool || gemm.folds() || gemm.computes_weights() ? 56 : 0),
+               8));
   const int even_share = std::min(65536 / (knobs.threads() * knobs.blocks) / 8 * 8, 256);
   const int most = std::min(
       (even_share * (knobs.consumers + 1) - producer_needs) / knobs.consumers / 8 * 8, 256);
 
   int consumer_needs = parts * part + 40;
+  if (gemm.computes_weights()) {
+    // With less to spare beside several widths, ptxas makes each wgmma wait for the one before.
+    const int spare = knobs.rows > knobs.unit ? 72 : 40;
+    if (parts * (part + 16) + spare <= most) runs_in_flight = 2;
+    consumer_needs = parts * (part + 8 * runs_in_flight) + (runs_in_flight > 1 ? spare : 40);
+  }
   if (gemm.folds()) {
     if (knobs.batch > 1 || 2 * parts * part + 48 <= most) parts_in_flight = knobs.batch * parts;
     consumer_needs = (parts + parts_in_flight) * part + 32;
@@ -122,7 +142,8 @@ bool Budget::divide_registers(const Needs& needs, const Knobs& knobs) {
 
 bool is_legal_depth(const Gemm& gemm, int depth) {
   const int bytes = depth * gemm.element_bytes();
-  return gemm.folds() ? depth == gemm.block_length : bytes == 128 || bytes == 256;
+  if (gemm.folds()) return depth == gemm.block_length;
+  return bytes == 128 || bytes == 256 || (bytes == 512 && gemm.computes_weights());
 }
 
 bool is_legal(const Needs& needs, const Knobs& knobs) {
@@ -136,7 +157,10 @@ bool is_legal(const Needs& needs, const Knobs& knobs) {
     return false;
   if (knobs.scan && (gemm.grouping.is_dense() || knobs.cluster > 1 || knobs.claim)) return false;
   if (needs.plain_loads && knobs.cluster > 1) return false;
-  return knobs.slices * gemm.dot_count() <= 2 && knobs.blocks * knobs.consumers <= 2 &&
+  if (gemm.computes_weights() && (knobs.cluster > 1 || knobs.spool || knobs.evict)) return false;
+  // Computing weights takes more waves to keep a processor busy than multiplying does.
+  const int most_consumers = gemm.computes_weights() ? 4 : 2;
+  return knobs.slices * gemm.dot_count() <= 2 && knobs.blocks * knobs.consumers <= most_consumers &&
          Budget(needs, knobs).fits;
 }
 

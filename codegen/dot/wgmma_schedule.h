@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "codegen/dot/streams.h"
 #include "codegen/dot/traffic.h"
 #include "codegen/knobs.h"
 
@@ -41,6 +42,7 @@ struct Needs {
 
   const Gemm& gemm;
   bool plain_loads;  // No asynchronous copy can read its operands.
+  Streams streams;
   int row_bytes;
   // Of a fold.
   int64_t blocks = 0;
@@ -62,6 +64,7 @@ struct Budget {
 
   int parts_in_flight = 1;  // Of a fold.
   int held_chunks = 1;      // Of 16 rows, whose scales stay in registers.
+  int runs_in_flight = 1;   // Of computed weights, in a consumer's registers.
   int producer_registers = 0;
   int consumer_registers = 0;  // 0 where all warpgroups keep an even share.
   bool fits = false;

@@ -5,6 +5,7 @@
 
 #include "codegen/plan/block_folds.h"
 #include "codegen/plan/extents.h"
+#include "codegen/plan/formulas.h"
 #include "codegen/plan/graph.h"
 #include "codegen/plan/index_form.h"
 #include "codegen/plan/passes.h"
@@ -93,8 +94,8 @@ struct Demand {
   double total = 0;
   double in_one_store = 0;
   int calls = 0;
-  int passes = 0;  // The most calls that one store has inside reductions.
-  bool feeds_dot = false;
+  int passes = 0;                  // The most calls that one store has inside reductions.
+  bool feeds_dot = false;          // Other than as weights that a main loop can compute.
   bool outside_dot_stage = false;  // Some call is where a Dot can't be.
   bool is_folded = false;          // Some call varies with the index of a Fold.
 };
@@ -120,6 +121,13 @@ std::optional<double> runs_by_block(const Program& program, const Store& store, 
          std::ceil(volume(program, variables.last(1)) / length);
 }
 
+// Whether the call would be a formula of codes that varies with the store's columns.
+bool may_be_weights(const Program& program, const Store& store, const Sites& sites, NodeId call) {
+  if (store.variables.empty() || !program.depends_on(call, store.variables.back())) return false;
+  const NodeId body = program.lets[program[call].value].body;
+  return !varies_with_fold(program, sites, call) && is_formula_of_codes(program, body);
+}
+
 Demand demand_for(const Program& program, int let, Work work) {
   Demand demand;
   for (const Store& store : program.stores) {
@@ -132,7 +140,7 @@ Demand demand_for(const Program& program, int let, Work work) {
       demand.is_folded |= varies_with_fold(program, sites, id);
       evaluations += runs_by_block(program, store, id, work).value_or(site.evaluations);
       passes += site.in_reduction ? 1 : 0;
-      demand.feeds_dot |= site.is_dot_operand;
+      demand.feeds_dot |= site.is_dot_operand && !may_be_weights(program, store, sites, id);
       demand.outside_dot_stage |= site.in_reduction || is_scatter(program, store) ||
                                   program.free_variables(id).size() < store.variables.size();
     }

@@ -11,6 +11,7 @@ std::map<NodeId, NodeId> find_pure_indices(const Program& program, NodeId value)
   std::map<NodeId, NodeId> extents;
   for (const NodeId id : nodes_of(program, value)) {
     const language::Node& node = program[id];
+    if (node.op == Op::Decoded) continue;
     for (size_t i = 0; i < node.operands.size(); ++i) {
       const bool checked = node.op == Op::Load && (node.checked >> i & 1) != 0;
       const NodeId extent = checked ? program.tensors[node.value].shape[i] : kOtherUse;

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "codegen/plan/block_folds.h"
+#include "codegen/plan/formulas.h"
 #include "codegen/plan/index_form.h"
 #include "support/error.h"
 
@@ -31,16 +32,21 @@ std::variant<Operand, Obstacle> read_operand(const Program& program, NodeId id,
                                              std::span<const VarId> variables) {
   const language::Node& load = program[id];
   if (is_masked(program, load)) return unreadable(id, "is under a `where`");
-  if (load.op != Op::Load) return unreadable(id, "is computed");
+  const VarId k = variables.back();
+  const auto as_formula = [&](std::string_view cause) -> std::variant<Operand, Obstacle> {
+    if (variables.size() > 1 || !is_formula_of_codes(program, id, k)) return unreadable(id, cause);
+    return Operand{.k = k, .k_axis = -1, .formula = id};
+  };
+  if (load.op != Op::Load) return as_formula("is computed");
 
-  Operand operand{.load = id, .tensor = static_cast<TensorId>(load.value), .k = variables.back()};
+  Operand operand{.load = id, .tensor = static_cast<TensorId>(load.value), .k = k};
   const auto moves = [&](NodeId index) { return program.depends_on(index, operand.k); };
   const auto index = std::ranges::find_if(load.operands, moves);
   const auto step = std::ranges::count_if(load.operands, moves) == 1
                         ? coefficient_of(program, *index, operand.k)
                         : std::nullopt;
   if (!step || reads_memory(program, {&*index, 1})) {
-    return unreadable(id, "doesn't step evenly along one axis");
+    return as_formula("doesn't step evenly along one axis");
   }
   operand.k_axis = static_cast<int>(index - load.operands.begin());
   operand.k_step = *step;
@@ -63,6 +69,7 @@ std::variant<Product, Obstacle> read_product(const Program& program, NodeId valu
 
   // The rows of a tile share their weights, so the terms of one operand must start at one place.
   const auto slides = [&](const Operand& operand) {
+    if (operand.formula) return false;
     const NodeId index = program[operand.load].operands[operand.k_axis];
     return program.free_variables(index).size() > product.variables.size();
   };
@@ -95,17 +102,20 @@ std::vector<Sides> find_inputs(Program& program, std::span<const Product> produc
   const Product& first = products[0];
   const Product& second = products[1];
   if (!same_extents(program, first.variables, second.variables)) return {};
-  const auto own = [&](int side) { return first.operands[side].load; };
+  const auto own = [&](int side) { return first.operands[side].value(); };
   const auto other = [&](int side) {
-    return rename(program, second.operands[side].load, second.variables, first.variables);
+    return rename(program, second.operands[side].value(), second.variables, first.variables);
+  };
+  const auto go_together = [&](int i, int j) {
+    const bool is_formula = first.operands[i].formula.has_value();
+    if (is_formula != second.operands[j].formula.has_value()) return false;
+    if (!is_formula) return are_columns_of_one_matrix(program, own(i), other(j), own(1 - i));
+    return tensors_read_by(program, own(i)) == tensors_read_by(program, other(j));
   };
   std::vector<Sides> found;
   for (const int i : {0, 1}) {
     for (const int j : {0, 1}) {
-      if (own(i) == other(j) &&
-          are_columns_of_one_matrix(program, own(1 - i), other(1 - j), own(i))) {
-        found.push_back({i, j});
-      }
+      if (own(i) == other(j) && go_together(1 - i, 1 - j)) found.push_back({i, j});
     }
   }
   return found;
@@ -118,7 +128,7 @@ std::optional<Contraction> arrange(const Program& program, const Store& store,
   Contraction found{.row_variables = store.variables, .column = column};
   std::erase(found.row_variables, column);
   found.input = products[0].operands[sides[0]];
-  if (program.depends_on(found.input.load, column)) return std::nullopt;
+  if (program.depends_on(found.input.value(), column)) return std::nullopt;
   const auto uses_row = [&](NodeId index) {
     return std::ranges::any_of(found.row_variables,
                                [&](VarId row) { return program.depends_on(index, row); });
@@ -126,7 +136,15 @@ std::optional<Contraction> arrange(const Program& program, const Store& store,
   for (size_t i = 0; i < products.size(); ++i) {
     found.dots.push_back(products[i].dot);
     found.products.push_back(products[i].value);
-    const Operand& weights = found.weights.emplace_back(products[i].operands[1 - sides[i]]);
+    Operand& weights = found.weights.emplace_back(products[i].operands[1 - sides[i]]);
+    if (weights.formula) {
+      const auto load =
+          grouping_load(program, *weights.formula, weights.k, column, found.row_variables);
+      if (!load) return std::nullopt;
+      weights.load = *load;
+      weights.tensor = static_cast<TensorId>(program[*load].value);
+      if (weights.tensor != found.weights[0].tensor) return std::nullopt;
+    }
     const std::vector<NodeId>& indices = program[weights.load].operands;
     const std::vector<NodeId>& first = program[found.weights[0].load].operands;
     for (int axis = 0; axis < std::ssize(indices); ++axis) {
@@ -228,6 +246,9 @@ std::variant<Contraction, Obstacle> recognise(Program& program, const Store& sto
     for (const Sides& sides : inputs) {
       std::optional<Contraction> found = arrange(program, store, read, sides, column);
       if (!found) continue;
+      if (found->input.formula) {
+        return unreadable(*found->input.formula, "is computed, and isn't the product's weights");
+      }
       if (const std::optional<int> axis = count_groups(program, *found)) {
         obstacle = too_many_groups(program, *found, *axis);
         continue;
@@ -235,6 +256,10 @@ std::variant<Contraction, Obstacle> recognise(Program& program, const Store& sto
       measure(program, store, *found);
       return std::move(*found);
     }
+  }
+  for (const Operand& operand : read[0].operands) {
+    if (read.size() > 1 || !operand.formula) continue;
+    return unreadable(*operand.formula, "is computed, and rows don't choose it as a whole");
   }
   return obstacle;
 }

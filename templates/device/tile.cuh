@@ -34,6 +34,9 @@ DEVICE int piece_length(const ProductOf<Config>& product, int k) {
   return Config::kWholeSteps ? kWhole : maximum(0, minimum(product.depth() - k, kWhole));
 }
 
+// Keeps as many of a pair of 16-bit elements as are left.
+DEVICE u32 existing_pair(int left) { return left > 1 ? ~0u : left > 0 ? 0xffff : 0; }
+
 // In shared memory, the same piece of eight neighbouring lines falls in eight groups of banks.
 DEVICE int swizzle(int line, int piece) { return piece ^ (line & 7); }
 

@@ -11,6 +11,7 @@
 #include "support/float16.h"
 #include "support/text.h"
 #include "templates/templates.h"
+#include "tuner/checking/inputs.h"
 
 namespace isobit::testing {
 namespace {
@@ -40,6 +41,11 @@ uint64_t random_element(std::mt19937_64& random, const language::Tensor& tensor,
   constexpr double kSpecial[] = {
       0.0, -0.0, 1e-40, -1e-7, 6e4, -3e38, Limits::infinity(), -200, Limits::quiet_NaN()};
   if (tensor.is_index) return random() % (options.index_limit + 4) - 2;
+  if (tensor.encoding != language::Encoding::Plain) {
+    const auto odd = options.special_floats ? tuner::Oddities::Everywhere : tuner::Oddities::Finite;
+    const bool is_odd = options.special_floats || random() % 8 == 0;
+    return tuner::encoded_element(tensor.encoding, random(), is_odd ? odd : tuner::Oddities::None);
+  }
   if (class_of(tensor.dtype) != DTypeClass::Float) return random() >> (random() % 64);
   if (options.special_floats && random() % 64 == 0) {
     return double_to_bits(kSpecial[random() % std::size(kSpecial)], tensor.dtype);

@@ -34,7 +34,7 @@ void emulate_arrive_at(void* barrier, int rank);
 void emulate_wait_for_phase(void* barrier, int parity);
 
 // copies.cpp
-void emulate_copy_async(void* to, const void* from, int bytes);
+void emulate_copy_async(void* to, const void* from, int bytes, int size);
 void emulate_commit_copies();
 void emulate_wait_for_copies(int pending);
 void emulate_arrive_after_copies(void* barrier);
@@ -50,8 +50,9 @@ void emulate_mfma(bool bf16, float* sums, const unsigned* a, const unsigned* b);
 unsigned emulate_shared_address(const void* pointer);
 void emulate_begin_multiplies();
 // `format` is a Format of templates/device/types.cuh.
-void emulate_multiply_async(int format, int width, float* sums, unsigned long long a,
-                            unsigned long long b, bool accumulate);
+// The lane's part of the first operand is in `registers`, unless that is null.
+void emulate_multiply_async(int format, int width, float* sums, const unsigned* registers,
+                            unsigned long long a, unsigned long long b, bool accumulate);
 void emulate_commit_multiplies();
 void emulate_wait_for_multiplies(int pending);
 }

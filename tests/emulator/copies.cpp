@@ -17,7 +17,7 @@ constexpr int kLineBytes = 128;
 
 void land_copies(Thread& thread, size_t count) {
   thread.copies.end_first(
-      count, [](const Copy& copy) { std::memcpy(copy.to, copy.data.data(), copy.data.size()); });
+      count, [](const Copy& copy) { std::memcpy(copy.to, copy.data.data(), copy.size); });
 }
 
 // The box at `corner`, innermost axis first, with zeros where it lies outside the tensor.
@@ -70,13 +70,13 @@ void check_tensor_map(const codegen::ResolvedTensorMap& map) {
 
 using namespace isobit::emulator;
 
-void emulate_copy_async(void* to, const void* from, int bytes) {
-  Copy copy{static_cast<std::byte*>(to), {}};
-  shared_offset(to, copy.data.size(), copy.data.size());
-  require(bytes >= 0 && bytes <= 16, "cp.async can't copy {} bytes", bytes);
-  require(reinterpret_cast<uintptr_t>(from) % 16 == 0, "cp.async reads a misaligned address");
+void emulate_copy_async(void* to, const void* from, int bytes, int size) {
+  Copy copy{static_cast<std::byte*>(to), size, {}};
+  shared_offset(to, size, size);
+  require(bytes >= 0 && bytes <= size, "cp.async can't copy {} bytes", bytes);
+  require(reinterpret_cast<uintptr_t>(from) % size == 0, "cp.async reads a misaligned address");
   if (bytes > 0) std::memcpy(copy.data.data(), from, bytes);
-  poison({copy.to, copy.data.size()});
+  poison({copy.to, static_cast<size_t>(size)});
   Cluster::current().thread().copies.start(copy);
 }
 

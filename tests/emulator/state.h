@@ -64,6 +64,7 @@ class Groups {
 
 struct Copy {
   std::byte* to;
+  int size;
   std::array<std::byte, 16> data;
 };
 

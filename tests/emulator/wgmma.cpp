@@ -1,5 +1,5 @@
-// wgmma.m64nNk16, and k32 for e4m3, with both operands in shared memory, K-major, as the PTX ISA
-// describes it.
+// wgmma.m64nNk16, and k32 for e4m3, as the PTX ISA describes it. Its operands are K-major in shared
+// memory, or the first is in registers and has the descriptor 0.
 //
 // A wgmma may run at any time until it is waited for. So it reads its operands when it starts, they
 // must be the same when it ends, and in between its accumulator's registers hold poison.
@@ -26,6 +26,7 @@ constexpr uint32_t kBusyRegister = 0x7fdead00;
 
 struct Operands {
   float* sums;
+  const uint32_t* registers;
   uint64_t a, b;
   bool accumulate;
 };
@@ -54,6 +55,17 @@ std::vector<uint16_t> read_operand(uint64_t descriptor, int first, int count) {
 
 std::vector<uint16_t> read_own_rows(uint64_t a) {
   return read_operand(a, self().self.thread / kLanes % 4 * kWaveRows, kWaveRows);
+}
+
+std::vector<uint16_t> read_registers(FunctionRef<Operands&(int)> lanes) {
+  std::vector<uint16_t> rows(kWaveRows * kDepth);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      std::memcpy(&rows[(lane / 4 + i % 2 * 8) * kDepth + i / 2 * 8 + lane % 4 * 2],
+                  &lanes(lane).registers[i], 4);
+    }
+  }
+  return rows;
 }
 
 // Takes the lanes' registers over, unless a wgmma in flight has already.
@@ -88,7 +100,8 @@ void start_multiply(DType dtype, int width, FunctionRef<Operands&(int)> lanes) {
                 lanes(lane).accumulate == first.accumulate,
             "the lanes of a wave give a wgmma different operands");
   }
-  Multiply multiply{first.sums, first.a, first.b, read_own_rows(first.a),
+  Multiply multiply{first.sums, first.a, first.b,
+                    first.registers != nullptr ? read_registers(lanes) : read_own_rows(first.a),
                     read_operand(first.b, 0, width)};
   float* sum = claim_accumulator(lanes, width / 2).values.data();
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -104,7 +117,7 @@ void start_multiply(DType dtype, int width, FunctionRef<Operands&(int)> lanes) {
 }
 
 void end_multiply(const Multiply& multiply) {
-  require(read_own_rows(multiply.a) == multiply.a_read &&
+  require((multiply.a == 0 || read_own_rows(multiply.a) == multiply.a_read) &&
               read_operand(multiply.b, 0, multiply.b_read.size() / kDepth) == multiply.b_read,
           "shared memory changed under a wgmma in flight");
   Wave& wave = *self().wave;
@@ -138,9 +151,9 @@ void emulate_begin_multiplies() {
   once_for_wave("wgmma.fence", [](Wave& wave) { wave.fenced = true; });
 }
 
-void emulate_multiply_async(int format, int width, float* sums, unsigned long long a,
-                            unsigned long long b, bool accumulate) {
-  Operands own{sums, a, b, accumulate};
+void emulate_multiply_async(int format, int width, float* sums, const unsigned* registers,
+                            unsigned long long a, unsigned long long b, bool accumulate) {
+  Operands own{sums, registers, a, b, accumulate};
   Cluster::current().converge("wgmma", own,
                               [&](auto lanes) { start_multiply(kFormats[format], width, lanes); });
 }

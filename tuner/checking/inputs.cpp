@@ -58,28 +58,13 @@ uint64_t odd_float(DType dtype, bool finite_only, uint64_t random) {
          (random % 2 * sign);
 }
 
-// Random bits would make weights of any size, and so nothing but infinities to compare. They would
-// also make every packed run irregular, which is slow.
-uint64_t encoded_element(const Recipe& recipe, uint64_t random, bool is_odd) {
-  using language::Encoding;
-  if (recipe.encoding == Encoding::Escapes) return random & 0x77777777;
-  if (recipe.encoding == Encoding::E8m0) {
-    return !is_odd                                   ? 118 + random % 4
-           : recipe.oddities == Oddities::Everywhere ? random
-                                                     : random % 2;
-  }
-  if (recipe.encoding != Encoding::Headers) return random;
-  constexpr uint64_t kBase = 53;
-  constexpr uint64_t kPatches = 0x3ff << 7 | 0x3ff << 18;
-  if (is_odd && random % 2 == 0) return uint64_t{1} << 31 | (random & 3 << 7);
-  return kBase | (is_odd || (random >> 32) % 128 == 0 ? random & kPatches : 0);
-}
-
 uint64_t element(const Recipe& recipe, uint64_t index) {
   const uint64_t random = random_bits(recipe.seed, index);
   const bool is_odd =
       recipe.oddities != Oddities::None && index % kOddFloatPeriod == kOddFloatPeriod - 1;
-  if (recipe.encoding != language::Encoding::Plain) return encoded_element(recipe, random, is_odd);
+  if (recipe.encoding != language::Encoding::Plain) {
+    return encoded_element(recipe.encoding, random, is_odd ? recipe.oddities : Oddities::None);
+  }
   if (recipe.dtype == DType::Bool) return random & 1;
   if (class_of(recipe.dtype) != DTypeClass::Float) return random;
   if (is_odd) {
@@ -181,6 +166,19 @@ class Positions {
 };
 
 }  // namespace
+
+uint64_t encoded_element(language::Encoding encoding, uint64_t random, Oddities oddities) {
+  using language::Encoding;
+  const bool is_odd = oddities != Oddities::None;
+  if (oddities == Oddities::Everywhere) return random;
+  if (encoding == Encoding::Escapes) return random & 0x77777777;
+  if (encoding == Encoding::E8m0) return is_odd ? random % 2 : 118 + random % 4;
+  if (encoding != Encoding::Headers) return random;
+  constexpr uint64_t kBase = 53;
+  constexpr uint64_t kPatches = 0x3ff << 7 | 0x3ff << 18;
+  if (is_odd && random % 2 == 0) return uint64_t{1} << 31 | (random & 3 << 7);
+  return kBase | (is_odd || (random >> 32) % 128 == 0 ? random & kPatches : 0);
+}
 
 // SplitMix64, on a stream that the seed chooses.
 uint64_t random_bits(uint64_t seed, uint64_t counter) {

@@ -40,6 +40,11 @@ struct Recipe {
 
 HostTensor generate(const Recipe& recipe);
 
+// A byte or word of an encoded tensor, from 64 random bits. Those alone would make weights of any
+// size, which leaves only infinities to compare, and make every packed run irregular, which is
+// slow.
+uint64_t encoded_element(language::Encoding encoding, uint64_t random, Oddities oddities);
+
 // 64 random bits for each pair of numbers.
 uint64_t random_bits(uint64_t seed, uint64_t counter);
 

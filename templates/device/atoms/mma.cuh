@@ -21,18 +21,8 @@ struct MmaAtom {
   DEVICE static void multiply(const Weights& weights, const Inputs& inputs, int k, int rows,
                               Sums& sums) {
     using Own = Patch<Config>;
-    const int first_line = Own::first_line();
     u32 left[Own::kSlices][2][4];
-#pragma unroll
-    for (int slice = 0; slice < Own::kSlices; ++slice) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        Config::WeightFeed::read(
-            left[slice][half], weights,
-            [&](int matrix, int i) { return first_line + slice * 16 + matrix % 2 * 8 + i; },
-            [&](int matrix) { return k + half * 16 + matrix / 2 * 8; });
-      }
-    }
+    Config::WeightFeed::read_slices(left, weights, k);
 #pragma unroll
     for (int band = 0; band < Own::kBands; ++band) {
       if (Own::is_spare(band, rows)) break;

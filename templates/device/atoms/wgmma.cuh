@@ -1,4 +1,4 @@
-// wgmma on sm_90a, with both operands in shared memory. Weights take its fixed side of 64 lines,
+// wgmma on sm_90a. Weights take its fixed side of 64 lines,
 // and rows its other side, whose width each tile picks at run time.
 #pragma once
 
@@ -64,6 +64,15 @@ class WgmmaAtom {
     multiply_async<Product::kFormat, kWidth>(
         sums, operands.weights + (line * kLinePieces + piece),
         operands.inputs + (panel * Config::kRows * kLinePieces + piece), adds);
+  }
+
+  // The same, for weights that are in registers.
+  template <int kWidth>
+  DEVICE static void start(const u32* weights, u64 inputs, int k, float* sums, bool adds) {
+    constexpr int kLineElements = Buffer<Config>::kLineElements;
+    const int piece = k / kLineElements * Config::kRows * kLinePieces +
+                      k % kLineElements / Product::kPieceElements;
+    multiply_async<Product::kFormat, kWidth>(sums, weights, inputs + piece, adds);
   }
 
   // Must follow the wait for a part's instructions, before its sums are read.

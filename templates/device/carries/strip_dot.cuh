@@ -18,33 +18,23 @@ class StripDot {
     DEVICE void supply(const Product&, Ticket<Config>&, Shared&) {}
   };
 
-  // Makes a strip's sums for kWidth rows. Returns the slot of the last buffer, which it has not
-  // released if the sink borrows it.
+  // Makes the sums of a strip, as `tile` describes it, for kWidth rows. Returns the slot of the
+  // last buffer, which it has not released if the sink borrows it.
   template <int kWidth>
-  DEVICE int multiply(const Product& product, const Atom& atom, Intake<Config>& intake, Shared&,
-                      typename Atom::Sums& sums) {
+  DEVICE int multiply(const Product& product, const Atom& atom, const Tile& tile,
+                      Intake<Config>& intake, Shared&, typename Atom::Sums& sums) {
     int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < strip_steps<Config>(product); ++step, intake.at.advance()) {
-      const auto operands = atom.operands_in(intake.buffers.slots[intake.at.slot]);
-      intake.buffers.wait_full(intake.at);
-      fence_shared_memory();
-      begin_multiplies();
-#pragma unroll
-      for (int k = 0; k < Config::kDepth; k += Atom::kDepth) {
-#pragma unroll
-        for (int part = 0; part < Atom::kParts; ++part) {
-          Atom::template start<kWidth>(operands, part, k, sums[part], step > 0 || k > 0);
-        }
-        // A wave issues little ahead of the matrix unit, so at the step's end would be late.
-        if (k == 0) {
-          commit_multiplies();
-          wait_for_multiplies<1>();
-          if (step > 0) intake.release(previous);
-          begin_multiplies();
-        }
+      // Once this step's first products are under way, those of the last have ended.
+      const auto release = [&] {
+        if (step > 0) intake.release(previous);
+      };
+      if constexpr (Product::kComputesWeights) {
+        compute_step<kWidth>(product, atom, tile, intake, step, sums, release);
+      } else {
+        read_step<kWidth>(atom, intake, step, sums, release);
       }
-      commit_multiplies();
       previous = intake.at.slot;
     }
     wait_for_multiplies<0>();
@@ -52,5 +42,63 @@ class StripDot {
     for (int part = 0; part < Atom::kParts; ++part) Atom::template pin_sums<kWidth>(sums[part]);
     if constexpr (!Config::Sink::kBorrowsBuffer) intake.release(previous);
     return previous;
+  }
+
+ private:
+  template <int kWidth, typename Release>
+  DEVICE static void read_step(const Atom& atom, Intake<Config>& intake, int step,
+                               typename Atom::Sums& sums, Release release) {
+    const auto operands = atom.operands_in(intake.buffers.slots[intake.at.slot]);
+    intake.buffers.wait_full(intake.at);
+    fence_shared_memory();
+    begin_multiplies();
+#pragma unroll
+    for (int k = 0; k < Config::kDepth; k += Atom::kDepth) {
+#pragma unroll
+      for (int part = 0; part < Atom::kParts; ++part) {
+        Atom::template start<kWidth>(operands, part, k, sums[part], step > 0 || k > 0);
+      }
+      // A wave issues little ahead of the matrix unit, so at the step's end would be late.
+      if (k == 0) {
+        commit_multiplies();
+        wait_for_multiplies<1>();
+        release();
+        begin_multiplies();
+      }
+    }
+    commit_multiplies();
+  }
+
+  // Each run of weights is computed while the one before is multiplied, if registers hold both.
+  template <int kWidth, typename Release>
+  DEVICE static void compute_step(const Product& product, const Atom& atom, const Tile& tile,
+                                  Intake<Config>& intake, int step, typename Atom::Sums& sums,
+                                  Release release) {
+    const Buffer<Config>& buffer = intake.buffers.slots[intake.at.slot];
+    const u64 inputs = describe_operand(buffer.inputs[0][0]);
+    intake.buffers.wait_full(intake.at);
+    fence_shared_memory();
+#pragma unroll
+    for (int k = 0; k < Config::kDepth; k += 2 * Atom::kDepth) {
+      if (!Config::kWholeSteps && k >= product.depth() % Config::kDepth &&
+          step == strip_steps<Config>(product) - 1) {
+        break;
+      }
+      u32 weights[Atom::kParts][2][4];
+      Config::WeightFeed::compute(weights, product, atom, tile, buffer, step, k);
+#pragma unroll
+      for (int i = 0; i < Atom::kParts * 8; ++i) pin(weights[i / 8][i / 4 % 2][i % 4]);
+      begin_multiplies();
+#pragma unroll
+      for (int i = 0; i < 2 * Atom::kParts; ++i) {
+        const int half = i / Atom::kParts;
+        const int part = i % Atom::kParts;
+        Atom::template start<kWidth>(weights[part][half], inputs, k + half * Atom::kDepth,
+                                     sums[part], step > 0 || k > 0 || half > 0);
+      }
+      commit_multiplies();
+      wait_for_multiplies<Config::kRunsInFlight - 1>();
+      if (k == 0) release();
+    }
   }
 };

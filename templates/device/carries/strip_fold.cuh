@@ -23,7 +23,7 @@ class StripFold {
 
   // As StripDot::multiply.
   template <int kWidth>
-  DEVICE int multiply(const Product& product, const Atom& atom, Intake<Config>& intake,
+  DEVICE int multiply(const Product& product, const Atom& atom, const Tile&, Intake<Config>& intake,
                       Shared& legs, typename Atom::Sums& totals) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {

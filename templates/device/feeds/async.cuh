@@ -58,6 +58,25 @@ class AsyncFeed {
     }
   }
 
+  // A step as the atom reads it.
+  DEVICE const Buffer& step_in(const Buffer& buffer, int /*step*/) const { return buffer; }
+
+  // A wave's registers for two matrix instructions on each of its slices of the weights.
+  template <int kSlices>
+  DEVICE static void read_slices(u32 (&to)[kSlices][2][4], const Buffer& from, int k) {
+    const int first_line = Patch<Config>::first_line();
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        read(
+            to[slice][half], from,
+            [&](int matrix, int i) { return first_line + slice * 16 + matrix % 2 * 8 + i; },
+            [&](int matrix) { return k + half * 16 + matrix / 2 * 8; });
+      }
+    }
+  }
+
  private:
   using Own = OwnLines<Config, Lines, kPieces>;
 

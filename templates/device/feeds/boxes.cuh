@@ -9,6 +9,9 @@ class BoxedWeights {
   using Product = ProductOf<Config>;
 
  public:
+  using Step = WeightPanels<Config>;
+  static constexpr int kThreads = 1;
+
   DEVICE static void prepare(const Product& product) {
     for (int dot = 0; dot < Product::kDots; ++dot) prefetch_map(product.weight_map(dot));
   }

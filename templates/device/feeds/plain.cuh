@@ -6,6 +6,9 @@
 
 template <typename Config>
 struct PlainWeights {
+  using Step = WeightPanels<Config>;
+  static constexpr int kThreads = 1;
+
   DEVICE static void prepare(const ProductOf<Config>&) {}
   DEVICE static void start(const ProductOf<Config>&, const Strip<Config>&, int /*step*/,
                            Buffer<Config>&, Barrier* full) {

@@ -13,10 +13,11 @@ class RelayedFeed {
   // A panel's line spans the 32 banks once.
   static constexpr int kLineElements = 64;
   static constexpr int kLinePairs = 8;
-  static constexpr int kPanels = Config::kDepth / kLineElements;
   static constexpr int kQuads = Product::kPieceElements / 4;  // That a fetched piece makes.
 
  public:
+  static constexpr int kPanels = Config::kDepth / kLineElements;
+
   // A lane's quads for two MFMAs in a row, which lie 16 elements apart, so that one wide read gets
   // both and k keeps its order.
   struct alignas(16) QuadPair {
@@ -75,7 +76,7 @@ class RelayedFeed {
     return from[k / kLineElements][line][swizzle(line, k % kLineElements / 8 + quad)];
   }
 
- private:
+ protected:
   using Own = OwnLines<Config, Lines, kLineElements / Product::kPieceElements>;
 
   DEVICE static int first_k(int step, int panel) {
@@ -101,6 +102,49 @@ class RelayedFeed {
   const Product& product_;
   Own own_;
   Piece pieces_[kPanels][Own::kPasses];
+};
+
+// Computed weights have no addresses.
+template <typename Config>
+struct FormulaLines : WeightLines<Config> {
+  DEVICE i64 stride() const { return 0; }
+  DEVICE const typename Config::Product::Element* start(int /*line*/) const { return nullptr; }
+};
+
+// It computes each piece as it fetches it, from codes and scales in global memory.
+template <typename Config>
+class RelayedFormula : public RelayedFeed<Config, FormulaLines<Config>> {
+ public:
+  DEVICE explicit RelayedFormula(const WeightLines<Config>& lines)
+      : RelayedFeed<Config, FormulaLines<Config>>({lines}), tile_(lines.tile) {}
+
+  DEVICE void fetch(int step) {
+    using Own = typename RelayedFormula::Own;
+    const ProductOf<Config>& product = this->product_;
+#pragma unroll
+    for (int i = 0; i < RelayedFormula::kPanels * Own::kPasses; ++i) {
+      const int panel = i / Own::kPasses;
+      const int number = Own::line(i % Own::kPasses);
+      const Line line{Patch<Config>::dot_of(number), tile_.group,
+                      tile_.column + Patch<Config>::column_of(number)};
+      const u32 first = RelayedFormula::first_k(step, panel);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        this->pieces_[panel][i % Own::kPasses].words[j] =
+            product.weight_pair(line, first & ~15u, first + 2 * j, 0) &
+            existing_pair(product.depth() - int(first + 2 * j));
+      }
+    }
+  }
+
+ private:
+  struct Line {
+    int dot;
+    int group;
+    int column;
+  };
+
+  Tile tile_;
 };
 
 template <typename Config>

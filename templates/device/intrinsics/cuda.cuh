@@ -73,6 +73,20 @@ DEVICE u32 multiply_f16_pairs(u32 a, u32 b) {
   return a;
 }
 
+// a * b + c on both halves, rounded once. Subnormals count.
+template <Format kFormat>
+DEVICE u32 fused_pairs(u32 a, u32 b, u32 c) {
+  if constexpr (kFormat == Format::F16) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
+// Each of the four low digits of `order` picks one of the eight bytes, counting from low's lowest.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 order) { return __byte_perm(low, high, order); }
+
 #if __CUDA_ARCH__ >= 890
 #define CONVERTS_E4M3
 
@@ -107,6 +121,12 @@ DEVICE int shared_increment(int* counter) { return atomicAdd(counter, 1); }
 // Starts to copy `bytes`, 16 at most, from an aligned address, and fills the rest with zeros.
 DEVICE void copy_async(Piece* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(from), "r"(bytes));
+}
+
+// The same for 4 bytes at most. Its neighbours stay in L1 for the next steps.
+DEVICE void copy_async(u32* to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
                "l"(from), "r"(bytes));
 }
 

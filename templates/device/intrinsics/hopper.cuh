@@ -159,11 +159,15 @@ DEVICE void wait_for_multiplies() {
 
 // Keeps the compiler from moving a use of `sum` across the waits above.
 DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+DEVICE void pin(u32& pair) { asm volatile("" : "+r"(pair)::"memory"); }
 
 // Starts sums (64 x kWidth) = a (64 x 32 bytes) * b (kWidth x 32 bytes) transposed, plus the old
 // sums if `accumulate`. The compiler prints a definition for each width that a schedule uses.
 template <Format kFormat, int kWidth>
 DEVICE void multiply_async(float* sums, u64 a, u64 b, bool accumulate);
+// The same, where each wave has its 16 lines of `a` in four registers, as mma.sync takes them.
+template <Format kFormat, int kWidth>
+DEVICE void multiply_async(float* sums, const u32* a, u64 b, bool accumulate);
 
 // The reverse of load_matrices, but that each matrix is transposed on the way.
 DEVICE void store_matrices_transposed(Piece* row, const u32 (&from)[4]) {

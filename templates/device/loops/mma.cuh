@@ -110,7 +110,8 @@ class MmaLoop {
       }
       commit_copies();
       const int slot = u32(step) % Config::kBuffers;
-      multiply_step<Config>(team.weights[slot], team.inputs[slot], step, tile.rows, sums, carry);
+      multiply_step<Config>(weights.step_in(team.weights[slot], step), team.inputs[slot], step,
+                            tile.rows, sums, carry);
     }
 
     const auto& results = carry.results(sums);

@@ -12,11 +12,24 @@ constexpr int kLinePieces = 8;  // The swizzle fixes a line in shared memory at 
 constexpr int kChunkRows = 16;  // Results and scales move in chunks of this many rows.
 
 template <typename Config>
+constexpr int kPanelsOf = Config::kDepth / (kLinePieces * Config::Product::kPieceElements);
+
+// A step of weights as the matrix unit reads them from shared memory.
+template <typename Config>
+using WeightPanels = Piece[kPanelsOf<Config>][Config::Product::kDots][Config::kStrip][kLinePieces];
+
+template <typename Config>
 struct Buffer {
   static constexpr int kLineElements = kLinePieces * Config::Product::kPieceElements;
-  static constexpr int kPanels = Config::kDepth / kLineElements;
+  static constexpr int kPanels = kPanelsOf<Config>;
+  // The swizzle's pattern repeats after this many bytes, and each operand must start with it.
+  static constexpr int kPattern = 1024;
+  using Weights = typename Config::WeightFeed::Step;
 
-  Piece weights[kPanels][Config::Product::kDots][Config::kStrip][kLinePieces];
+  union {
+    Weights weights;
+    u8 room[ceil_div(sizeof(Weights), kPattern) * kPattern];
+  };
   Piece inputs[kPanels][Config::kRows][kLinePieces];
 };
 

@@ -2,7 +2,7 @@
 // wave.
 //
 //   wave 0      scouts: finds tiles and writes their tickets
-//   wave 1      starts the weights' feed, from one thread
+//   wave 1      starts the weights' feed, from as many threads as that needs
 //   waves 2, 3  run the inputs' feed
 //   the others  Config::kConsumers warpgroups, which multiply and give the sink their own columns
 //
@@ -18,6 +18,8 @@ class WgmmaLoop {
   using Atom = typename Config::Atom;
   using Carry = typename Config::Carry;
   using Sink = typename Config::Sink;
+  static constexpr int kWeightThreads = Config::WeightFeed::kThreads;
+  static_assert(kWeightThreads == 1 || !Sink::kHasWave);
   static_assert(Config::kColumns == Config::kSpan * Config::kStrip);
   static_assert(Config::kRows % kChunkRows == 0);
 
@@ -51,7 +53,7 @@ class WgmmaLoop {
         feed_inputs(product, shared);
       } else if constexpr (Sink::kHasWave) {
         Sink::drain(product, shared.tickets, shared.sink);
-      } else if (lane_index() == 0) {
+      } else if (lane_index() < kWeightThreads) {
         feed_weights(product, shared);
       }
     } else {
@@ -64,9 +66,10 @@ class WgmmaLoop {
 
  private:
   DEVICE static void prepare(const Product& product, Shared& shared) {
-    shared.buffers.init(1 + kGatherThreads, Config::kConsumers * kGroupWaves * Config::kCluster);
-    shared.tickets.init(
-        kWave, (Sink::kHasWave ? kWave : 1) + kGatherThreads + Config::kConsumers * kGroupThreads);
+    shared.buffers.init(kWeightThreads + kGatherThreads,
+                        Config::kConsumers * kGroupWaves * Config::kCluster);
+    shared.tickets.init(kWave, (Sink::kHasWave ? kWave : kWeightThreads) + kGatherThreads +
+                                   Config::kConsumers * kGroupThreads);
     shared.carry.init();
     shared.sink.init();
     for (Ticket<Config>& ticket : shared.tickets.slots) {
@@ -96,7 +99,7 @@ class WgmmaLoop {
       // This many steps last about as long as scouting a tile does.
       constexpr int kLead = 8 / Buffer<Config>::kPanels;
       const int steps = strip_steps<Config>(product);
-      if (Config::kClaims &&
+      if (Config::kClaims && (kWeightThreads == 1 || lane_index() == 0) &&
           strip.number * steps + step == maximum(strip.count * steps - kLead, 0)) {
         arrive(&strip.ticket.ending);
       }
@@ -113,6 +116,10 @@ class WgmmaLoop {
         filler.start_weights(strip, step);
       }
     });
+    if constexpr (Product::kComputesWeights) {
+      commit_copies();
+      wait_for_copies<0>();
+    }
   }
 
   DEVICE static void feed_inputs(const Product& product, Shared& shared) {
@@ -133,12 +140,13 @@ class WgmmaLoop {
     // Runs the narrowest of the schedule's widths that holds the rows. So a group pays for its rows
     // rounded up to Config::kRowUnit, not for a whole tile.
     template <int kIndex = 0>
-    DEVICE int multiply(const Product& product, const Atom& atom, Shared& shared, int rows) {
+    DEVICE int multiply(const Product& product, const Atom& atom, Shared& shared,
+                        const Tile& tile) {
       constexpr int kWidth = Config::kWidths[kIndex];
       if constexpr (kWidth < Config::kRows) {
-        if (rows > kWidth) return multiply<kIndex + 1>(product, atom, shared, rows);
+        if (tile.rows > kWidth) return multiply<kIndex + 1>(product, atom, shared, tile);
       }
-      return carry.template multiply<kWidth>(product, atom, intake, shared.carry, sums);
+      return carry.template multiply<kWidth>(product, atom, tile, intake, shared.carry, sums);
     }
   };
 
@@ -146,7 +154,8 @@ class WgmmaLoop {
     Consumer own{{shared.buffers}};
     for_each_strip<Config>(product, shared.tickets, [&](const Strip<Config>& strip) {
       const int rows = strip.rows();
-      const int last = own.multiply(product, atom, shared, rows);
+      const int last =
+          own.multiply(product, atom, shared, {strip.ticket.tile.group, strip.column(), rows});
       own.sink.take({product, atom, own.sums, strip.ticket, strip.column(), rows}, shared.sink,
                     shared.buffers.slots[last]);
       if constexpr (Sink::kBorrowsBuffer) {

@@ -14,7 +14,8 @@ class QuantizeSink : public Staging<Config, true> {
  public:
   DEVICE void take(const StripResults<Config>& strip, typename Staged::Shared&,
                    Buffer<Config>& buffer) {
-    Staged::in_turns(strip, buffer, [&](int first) { quantize_rows(strip, first, buffer); });
+    Staged::in_turns(strip, Staged::area(buffer, strip.atom.consumer()),
+                     [&](int first) { quantize_rows(strip, first, buffer); });
   }
 
  private:

@@ -1,5 +1,6 @@
 // The usual sink of a persistent block, for aligned 16-bit outputs. Each consumer stages results
-// where its own weights were in the last buffer, and then stores whole pieces.
+// where its own weights were in the last buffer, and then stores whole pieces. Computed weights
+// leave too little room there, so their results get some of their own.
 #pragma once
 
 #include "sinks/chunks.cuh"
@@ -10,11 +11,18 @@ struct Staging {
   static constexpr int kRows = 64;
   static constexpr int kRowPieces = StripResults<Config>::kRowPieces;
 
-  static constexpr bool kBorrowsBuffer = true;
+  static constexpr bool kBorrowsBuffer = !Config::Product::kComputesWeights;
   static constexpr bool kHasWave = false;
-  struct Shared {
+  static constexpr int kOwnPieces = minimum(kRows, Config::kRows) * kRowPieces;
+  template <bool kHasRoom, typename = void>
+  struct Room {
     DEVICE void init() {}
   };
+  template <typename Void>
+  struct Room<true, Void> : Room<false> {
+    Piece pieces[Config::kConsumers][kOwnPieces];
+  };
+  using Shared = Room<!kBorrowsBuffer>;
 
   DEVICE static Piece* area(Buffer<Config>& buffer, int consumer) {
     return buffer.weights[0][0][consumer * Config::kSlices * Config::Atom::kSliceLines];
@@ -24,15 +32,13 @@ struct Staging {
     return u32(row) % kRows * kRowPieces + swizzle(row, piece);
   }
 
-  // Stages kRows rows at a time, and calls `leave` with the first of them.
+  // Stages kRows rows at a time in `own`, and calls `leave` with the first of them.
   template <typename Leave>
-  DEVICE static void in_turns(const StripResults<Config>& strip, Buffer<Config>& buffer,
-                              Leave leave) {
+  DEVICE static void in_turns(const StripResults<Config>& strip, Piece* own, Leave leave) {
     const int consumer = strip.atom.consumer();
     const auto meet = [&] {
       team_barrier<(kTogether ? Config::kConsumers : 1) * kGroupThreads>(kTogether ? 0 : consumer);
     };
-    Piece* own = area(buffer, consumer);
 #pragma unroll
     for (int top = 0; top < Config::kRows; top += kRows) {
       if (top >= strip.rows) break;
@@ -55,10 +61,15 @@ class StagedSink : public Staging<Config, false> {
   using Staged = Staging<Config, false>;
 
  public:
-  DEVICE void take(const StripResults<Config>& strip, typename Staged::Shared&,
+  DEVICE void take(const StripResults<Config>& strip, typename Staged::Shared& room,
                    Buffer<Config>& buffer) {
-    const Piece* own = Staged::area(buffer, strip.atom.consumer());
-    Staged::in_turns(strip, buffer, [&](int first) { store(strip, first, own); });
+    Piece* own;
+    if constexpr (Staged::kBorrowsBuffer) {
+      own = Staged::area(buffer, strip.atom.consumer());
+    } else {
+      own = room.pieces[strip.atom.consumer()];
+    }
+    Staged::in_turns(strip, own, [&](int first) { store(strip, first, own); });
   }
 
  private:

@@ -3,7 +3,28 @@
 DEVICE u32 shared_address(const void* pointer) { return emulate_shared_address(pointer); }
 
 DEVICE void copy_async(Piece* to, const void* from, int bytes) {
-  emulate_copy_async(to, from, bytes);
+  emulate_copy_async(to, from, bytes, sizeof(Piece));
+}
+
+DEVICE void copy_async(u32* to, const void* from, int bytes) {
+  emulate_copy_async(to, from, bytes, sizeof(u32));
+}
+
+// It rounds twice, which is the same for all that is asked of it: products, and exact sums.
+template <Format kFormat>
+DEVICE u32 fused_pairs(u32 a, u32 b, u32 c) {
+  const auto widen = [](u16 bits) {
+    return kFormat == Format::BF16 ? float_of(u32(bits) << 16) : widen_f16(bits);
+  };
+  return round_pair<kFormat>(fused_multiply_add(widen(a), widen(b), widen(c)),
+                             fused_multiply_add(widen(a >> 16), widen(b >> 16), widen(c >> 16)));
+}
+
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 order) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i)
+    picked |= u32(u8((u64(high) << 32 | low) >> (order >> 4 * i & 7) * 8)) << 8 * i;
+  return picked;
 }
 
 DEVICE void prefetch(const void*, int) {}
