@@ -107,6 +107,8 @@ class Model {
   double matrix_time() const {
     const double width = across_ / strips_ * traffic_.over_groups([&](double size) {
       const double tiles = tiles_down(size);
+      if (knobs_.flip)
+        return std::ceil(size / knobs_.row_unit()) * knobs_.row_unit() + kSpareRows * tiles;
       if (gemm_.folds()) return size + kFoldRows * tiles;
       return std::max(size + (knobs_.unit / 2.0 + kSpareRows) * tiles, kLeastRows * tiles);
     });
@@ -177,8 +179,9 @@ bool is_sensible(const Needs& needs, const Traffic& traffic, const Knobs& knobs)
   if (knobs.depth && !is_legal_depth(gemm, knobs.depth)) return false;
   if (knobs.spool > 32 || (knobs.spool && (!is_short || knobs.rows > 64))) return false;
   if (knobs.batch > 1 && (!gemm.folds() || knobs.rows > 32)) return false;
-  if (knobs.unit && knobs.unit != (knobs.rows > 64 && !gemm.computes_weights() ? 8 : 16))
-    return false;
+  if (knobs.unit == 8 && knobs.rows <= 64) return false;
+  if (knobs.flip && traffic.typical_rows() < kManyRows) return false;
+  if (knobs.box && traffic.rows <= 16) return false;
   if (knobs.scan && traffic.rows > kMostScannedRows) return false;
   if (knobs.cluster > 1 && traffic.group_sizes.back() <= 8) return false;
   if (knobs.claim && gemm.grouping.is_dense()) return false;
@@ -188,17 +191,28 @@ bool is_sensible(const Needs& needs, const Traffic& traffic, const Knobs& knobs)
 }  // namespace
 
 std::vector<Candidate> promising(const Needs& needs, const Traffic& traffic, Shortlist shortlist) {
+  // The model isn't fitted to these, so they come after the rest, and only tuning chooses them.
+  Shortlist untried = shortlist;
   const auto is_wanted = [&](const Knobs& knobs) { return is_sensible(needs, traffic, knobs); };
   knob_table().for_each_where(is_wanted, [&](const Knobs& knobs) {
-    if (!is_legal(needs, knobs)) return;
-    shortlist.offer({knobs.consumers * knobs.blocks, knobs.strip(), knobs.cluster,
-                     knobs.claim + 2 * knobs.scan, knobs.quantize, knobs.span > 1, knobs.batch > 2},
-                    Model(needs, traffic, knobs).time(), [&] { return knob_table().print(knobs); });
+    const bool has_fine_unit = knobs.rows > 64 && !knobs.flip && !needs.gemm.computes_weights();
+    if (has_fine_unit != (knobs.unit == 8) || !is_legal(needs, knobs)) return;
+    (knobs.flip || knobs.box ? untried : shortlist)
+        .offer({knobs.consumers * knobs.blocks, knobs.strip(), knobs.cluster,
+                knobs.claim + 2 * knobs.scan, knobs.quantize, knobs.span > 1, knobs.batch > 2},
+               Model(needs, traffic, knobs).time(), [&] { return knob_table().print(knobs); });
   });
   const bool has_rival = needs.gemm.dtype != DType::E4M3;
-  return shortlist.cheapest(has_rival && traffic.typical_rows() < 2    ? 2
-                            : has_rival && traffic.typical_rows() < 32 ? 8
-                                                                       : 12);
+  const size_t count = has_rival && traffic.typical_rows() < 2    ? 2
+                       : has_rival && traffic.typical_rows() < 32 ? 8
+                                                                  : 12;
+  std::vector<Candidate> candidates = shortlist.cheapest(count);
+  const double least = candidates.empty() ? 0 : candidates.front().cost;
+  for (Candidate& each : untried.cheapest(count / 2)) {
+    each.cost = std::max(each.cost, std::nextafter(least, HUGE_VAL));
+    candidates.push_back(std::move(each));
+  }
+  return candidates;
 }
 
 }  // namespace isobit::codegen::dot::wgmma

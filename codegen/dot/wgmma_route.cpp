@@ -1,8 +1,8 @@
 // Lowers a stage to templates/device/loops/wgmma.cuh.
 
 #include "codegen/dot/dot_route.h"
+#include "codegen/dot/tensor_maps.h"
 #include "codegen/dot/tiling.h"
-#include "codegen/dot/weight_map.h"
 #include "codegen/dot/wgmma_schedule.h"
 #include "support/error.h"
 
@@ -53,7 +53,15 @@ DEVICE void multiply_async<{format}, {width}>(float* sums, {type} a, u64 b, bool
                from_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))"));
 }
 
+Part input_feed_of(const Needs& needs, const Knobs& knobs) {
+  if (needs.plain_loads) return {"PlainInputs", "feeds/plain.cuh"};
+  if (knobs.box) return {"BoxedInputs", "feeds/boxed_inputs.cuh"};
+  return {"GatheredInputs", "feeds/gathered.cuh"};
+}
+
 Part sink_of(const Gemm& gemm, const Knobs& knobs) {
+  if (knobs.flip)
+    return {knobs.quantize ? "FlippedQuantizeSink" : "FlippedSink", "sinks/flipped.cuh"};
   if (knobs.quantize) return {"QuantizeSink", "sinks/quantize.cuh"};
   if (knobs.spool) return {"SpoolSink", "sinks/spool.cuh"};
   if (gemm.output_is_aligned()) return {"StagedSink", "sinks/staged.cuh"};
@@ -79,28 +87,34 @@ TemplateLaunch describe_launch(const Needs& needs, const Knobs& knobs) {
   launch.constant("kConsumerRegisters", budget.consumer_registers);
   launch.flag("kClaims", knobs.claim && !gemm.grouping.is_dense());
 
-  launch.part("Atom", {"WgmmaAtom", "atoms/wgmma.cuh"});
-  launch.constants("kWidths", widths(knobs));
-  for (const int width : widths(knobs)) {
-    launch.intrinsics += print_multiply(gemm.dtype, width, gemm.computes_weights());
+  if (knobs.flip) {
+    launch.part("Atom", {"FlippedAtom", "atoms/flipped.cuh"});
+    launch.constants("kWidths", std::vector{knobs.rows});
+    launch.intrinsics = print_multiply(gemm.dtype, knobs.strip() / knobs.slices, false);
+  } else {
+    launch.part("Atom", {"WgmmaAtom", "atoms/wgmma.cuh"});
+    launch.constants("kWidths", widths(knobs));
+    for (const int width : widths(knobs)) {
+      launch.intrinsics += print_multiply(gemm.dtype, width, gemm.computes_weights());
+    }
   }
 
   if (gemm.computes_weights()) {
     launch.part("WeightFeed", {"ComputedStrips", "feeds/computed_strips.cuh"});
     launch.constant("kRunsInFlight", budget.runs_in_flight);
     needs.streams.describe(gemm, knobs.depth, launch);
-    launch.part("InputFeed", {"GatheredInputs", "feeds/gathered.cuh"});
   } else if (needs.plain_loads) {
     launch.part("WeightFeed", {"PlainWeights", "feeds/plain.cuh"});
-    launch.part("InputFeed", {"PlainInputs", "feeds/plain.cuh"});
   } else {
     launch.part("WeightFeed", {"BoxedWeights", "feeds/boxes.cuh"});
     launch.flag("kEvictsWeights", knobs.evict != 0);
-    launch.part("InputFeed", {"GatheredInputs", "feeds/gathered.cuh"});
   }
+  launch.part("InputFeed", input_feed_of(needs, knobs));
+  launch.flag("kBoxesInputs", knobs.box != 0);
 
   if (gemm.folds()) {
-    launch.part("Carry", {"StripFold", "carries/strip_fold.cuh"});
+    launch.part("Carry", knobs.flip ? Part{"FlippedFold", "carries/flipped_fold.cuh"}
+                                    : Part{"StripFold", "carries/strip_fold.cuh"});
     launch.constant("kBatch", knobs.batch);
     launch.constant("kLegs", budget.legs);
     launch.constant("kLegSteps", needs.leg_steps);
@@ -150,7 +164,7 @@ class WgmmaRoute : public DotRoute<Knobs> {
   void append_steps(const Gemm& gemm, const Knobs& knobs, Executable& executable) const override {
     const Needs needs(gemm);
     const Tiling tiling{.rows = knobs.rows,
-                        .row_unit = knobs.unit,
+                        .row_unit = knobs.row_unit(),
                         .apart_rows = knobs.apart_rows(),
                         .columns = knobs.span * knobs.strip(),
                         .depth = knobs.depth,
@@ -171,6 +185,11 @@ class WgmmaRoute : public DotRoute<Knobs> {
       const std::string last = source.arguments().tensor_map(gemm.dot_count() - 1);
       source.add_method("const TensorMap* weight_map(int dot)",
                         fmt::format("dot == 0 ? {} : {}", first, last));
+    }
+    if (knobs.box) {
+      source.add_method("const TensorMap* input_map()",
+                        source.arguments().tensor_map(static_cast<int>(maps.size())));
+      maps.push_back(*map_input(gemm, knobs.rows, program));
     }
 
     Step& step = executable.steps.emplace_back(make_step(gemm, launch, source));

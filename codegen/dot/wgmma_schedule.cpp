@@ -4,7 +4,7 @@
 
 #include "codegen/dot/product_source.h"
 #include "codegen/dot/scaling.h"
-#include "codegen/dot/weight_map.h"
+#include "codegen/dot/tensor_maps.h"
 #include "support/arithmetic.h"
 
 namespace isobit::codegen::dot::wgmma {
@@ -16,6 +16,7 @@ constexpr int kChunkRows = 16;
 constexpr int kBarrierPair = 16;
 constexpr int kSwizzleBytes = 1024;
 constexpr int kStagedRows = 64;
+constexpr int kFlippedRoom = 128;  // Bytes of staged results, for each row.
 
 }  // namespace
 
@@ -43,7 +44,9 @@ const KnobTable<Knobs>& knob_table() {
                 {"cluster", &Knobs::cluster, {1, 2}},
                 {"claim", &Knobs::claim, {0, 1}},
                 {"span", &Knobs::span, {1, 2, 4, 8}},
-                {"evict", &Knobs::evict, {0, 1}}});
+                {"evict", &Knobs::evict, {0, 1}},
+                {"flip", &Knobs::flip, {0, 1}, true},
+                {"box", &Knobs::box, {0, 1}, true}});
   return table;
 }
 
@@ -52,7 +55,8 @@ Needs::Needs(const Gemm& gemm)
       plain_loads(!can_copy_asynchronously(gemm)),
       streams(gemm),
       row_bytes(dot::row_bytes(gemm)) {
-  const Scaling scaling(gemm);
+  Scaling scaling(gemm);
+  can_box = !plain_loads && map_input(gemm, 64, scaling.program).has_value();
   row_scale_bytes = scaling.row_bytes();
   column_scale_bytes = scaling.column_bytes();
   scale_columns = scaling.columns;
@@ -94,6 +98,7 @@ bool Budget::divide_memory(const Needs& needs, const Knobs& knobs) {
         static_cast<int>(round_up(lines * needs.streams.line_bytes(knobs.depth), kSwizzleBytes));
     if (gemm.output_is_aligned()) fixed += std::min(knobs.rows, kStagedRows) * knobs.strip() * 2;
   }
+  if (knobs.flip) fixed += knobs.rows * kFlippedRoom;
   const int buffer = weights + knobs.rows * line + kBarrierPair;
   const int chunk = kChunkRows * (knobs.strip() * 2 + 16) + kBarrierPair;
 
@@ -109,12 +114,13 @@ bool Budget::divide_memory(const Needs& needs, const Knobs& knobs) {
 bool Budget::divide_registers(const Needs& needs, const Knobs& knobs) {
   const Gemm& gemm = needs.gemm;
   const int parts = knobs.slices * gemm.dot_count();
-  const int part = knobs.rows / 2;
+  const int part = knobs.flip ? 64 : knobs.rows / 2;
   // The gathering waves hold an address for every eighth row.
-  const int producer_needs = static_cast<int>(
-      round_up(std::max(knobs.rows / 4 + (gemm.folds() || gemm.computes_weights() ? 24 : 28),
-                        knobs.spool || gemm.folds() || gemm.computes_weights() ? 56 : 0),
-               8));
+  const int producer_needs = static_cast<int>(round_up(
+      std::max(
+          (knobs.box ? 12 : knobs.rows / 4) + (gemm.folds() || gemm.computes_weights() ? 24 : 28),
+          knobs.spool || gemm.folds() || gemm.computes_weights() ? 56 : 0),
+      8));
   const int even_share = std::min(65536 / (knobs.threads() * knobs.blocks) / 8 * 8, 256);
   const int most = std::min(
       (even_share * (knobs.consumers + 1) - producer_needs) / knobs.consumers / 8 * 8, 256);
@@ -126,7 +132,9 @@ bool Budget::divide_registers(const Needs& needs, const Knobs& knobs) {
     if (parts * (part + 16) + spare <= most) runs_in_flight = 2;
     consumer_needs = parts * (part + 8 * runs_in_flight) + (runs_in_flight > 1 ? spare : 40);
   }
-  if (gemm.folds()) {
+  if (knobs.flip) {
+    consumer_needs = (parts + 1) * part + 32;
+  } else if (gemm.folds()) {
     if (knobs.batch > 1 || 2 * parts * part + 48 <= most) parts_in_flight = knobs.batch * parts;
     consumer_needs = (parts + parts_in_flight) * part + 32;
     // A lane has four rows of a chunk, and the count above has room for two chunks.
@@ -157,6 +165,13 @@ bool is_legal(const Needs& needs, const Knobs& knobs) {
     return false;
   if (knobs.scan && (gemm.grouping.is_dense() || knobs.cluster > 1 || knobs.claim)) return false;
   if (needs.plain_loads && knobs.cluster > 1) return false;
+  // The spool needs the rows past a tile's last to repeat it, and in a box they don't.
+  if (knobs.box && (!needs.can_box || knobs.spool)) return false;
+  if (knobs.flip &&
+      !(gemm.folds() && gemm.output_is_aligned() && !knobs.spool && knobs.batch == 1 &&
+        knobs.rows == 64 * knobs.consumers && knobs.unit == Knobs{}.unit)) {
+    return false;
+  }
   if (gemm.computes_weights() && (knobs.cluster > 1 || knobs.spool || knobs.evict)) return false;
   // Computing weights takes more waves to keep a processor busy than multiplying does.
   const int most_consumers = gemm.computes_weights() ? 4 : 2;

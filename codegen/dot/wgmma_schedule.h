@@ -25,9 +25,12 @@ struct Knobs {
   int claim = 0;      // Blocks claim tiles as they go, rather than take every nth.
   int span = 1;       // Strips of columns in a tile, which share its ticket.
   int evict = 0;      // Weights are the first to leave L2.
+  int flip = 0;       // Rows take the instruction's fixed side, and a slice is 128 columns of all.
+  int box = 0;        // The copy engine brings the rows too.
 
   int threads() const { return (consumers + 1) * 128; }
-  int strip() const { return consumers * slices * 64; }
+  int strip() const { return flip ? slices * 128 : consumers * slices * 64; }
+  int row_unit() const { return flip ? 64 : unit; }
   // Small tiles only stream their weights, which is faster if the blocks always share them.
   int apart_rows() const { return cluster > 1 && rows >= 96 ? rows : 0; }
 };
@@ -42,6 +45,7 @@ struct Needs {
 
   const Gemm& gemm;
   bool plain_loads;  // No asynchronous copy can read its operands.
+  bool can_box = false;
   Streams streams;
   int row_bytes;
   // Of a fold.

@@ -40,5 +40,22 @@ struct Fragment {
 // 2r and 2r + 1.
 using NvidiaFragment = Fragment<8, 2, 1>;
 
+// Of wgmma with its operands flipped, where a wave's share is 16 rows by 8 lines. Lane 4r + l has
+// the rows r and r + 8 of the lines 2l and 2l + 1.
+struct FlippedFragment {
+  using Base = NvidiaFragment;
+  static constexpr int kRows = Base::kLines;
+  static constexpr int kLines = Base::kRows;
+  static constexpr int kOwnRows = Base::kOwnLines;
+  static constexpr int kOwnLines = Base::kOwnRows;
+  static constexpr int kSums = Base::kSums;
+
+  DEVICE static constexpr int index(int own_line, int own_row) {
+    return Base::index(own_row, own_line);
+  }
+  DEVICE static int row(int own_row) { return Base::first_line() + Base::line_offset(own_row); }
+  DEVICE static int line(int own_line) { return Base::row(own_line); }
+};
+
 // Of MFMA. Lane 16q + r has the lines 4q to 4q + 3 of row r.
 using AmdFragment = Fragment<16, 1, 4>;

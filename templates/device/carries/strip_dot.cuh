@@ -50,7 +50,7 @@ class StripDot {
                                typename Atom::Sums& sums, Release release) {
     const auto operands = atom.operands_in(intake.buffers.slots[intake.at.slot]);
     intake.buffers.wait_full(intake.at);
-    fence_shared_memory();
+    fence_inputs<Config>();
     begin_multiplies();
 #pragma unroll
     for (int k = 0; k < Config::kDepth; k += Atom::kDepth) {
@@ -77,7 +77,7 @@ class StripDot {
     const Buffer<Config>& buffer = intake.buffers.slots[intake.at.slot];
     const u64 inputs = describe_operand(buffer.inputs[0][0]);
     intake.buffers.wait_full(intake.at);
-    fence_shared_memory();
+    fence_inputs<Config>();
 #pragma unroll
     for (int k = 0; k < Config::kDepth; k += 2 * Atom::kDepth) {
       if (!Config::kWholeSteps && k >= product.depth() % Config::kDepth &&

@@ -80,7 +80,7 @@ class StripFold {
       slot = intake.at.slot;
       intake.at.advance();
     }
-    fence_shared_memory();
+    fence_inputs<Config>();
   }
 
   // The parts of a batch's steps are numbered in a row.

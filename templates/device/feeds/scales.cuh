@@ -2,12 +2,13 @@
 // fold, and the scout loads scales for a leg of Config::kLegSteps steps at a time.
 #pragma once
 
+#include "atoms/fragment.cuh"
 #include "loops/strips.cuh"
 
 template <typename Config>
 struct Leg {
   using Product = ProductOf<Config>;
-  using Fragment = typename Config::Atom::Fragment;
+  using Fragment = NvidiaFragment;
   static constexpr int kRuns = ceil_div(Config::kStrip, Product::kScaleColumns);
   static constexpr int kOwnRows = kChunkRows / Fragment::kRowLanes;
 

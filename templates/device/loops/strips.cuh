@@ -95,6 +95,12 @@ DEVICE void for_each_strip(const ProductOf<Config>& product, Tickets<Config>& ti
   }
 }
 
+// Must come between a buffer's barrier and its products, if threads have written any of it.
+template <typename Config>
+DEVICE void fence_inputs() {
+  if constexpr (!Config::kBoxesInputs) fence_shared_memory();
+}
+
 // A consumer wave's place in the ring of buffers.
 template <typename Config>
 struct Intake {
