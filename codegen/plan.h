@@ -20,9 +20,9 @@ struct Stage {
     Map,
     // One store that is no scatter, with one or two products in its value and no other reduction.
     // A product is a Dot, or a Fold of one Dot over blocks (plan/block_folds.h). Each depends on
-    // all
-    // the store's variables. Only a temporary's store has a condition, so the elements that it
-    // excludes may be written too.
+    // all the store's variables. Rows that its condition excludes are not written. Only in a
+    // temporary's store may that condition vary along a row, and the elements that it excludes
+    // there may be written too.
     Dot,
   } kind = Map;
   std::vector<language::Store> stores;

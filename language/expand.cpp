@@ -49,6 +49,16 @@ void split_name(std::vector<Item>& items, const std::string& name, const std::ve
   items = std::move(result);
 }
 
+bool is_same_type(const Expr& a, const Expr& b) {
+  return a.text == b.text && std::ranges::equal(a.operands, b.operands, is_same_type);
+}
+
+// `dyn` may stand on any mention of a size, so it must outlive a type that goes.
+void copy_dyn(const Expr& from, Expr& to) {
+  to.is_dyn |= from.is_dyn;
+  for (size_t i = 0; i < to.operands.size(); ++i) copy_dyn(from.operands[i], to.operands[i]);
+}
+
 void drop_unused_lets(KernelSyntax& kernel) {
   NameSet used;
   const auto note = [&](const Expr& expr) {
@@ -92,6 +102,7 @@ class Expander {
     for (const Expr& requirement : base_.requirements) add_requirement(requirement);
     compile_constants_in();
     add_statements();
+    for (const Setting* setting : in_place_) write_in_place(*setting);
     const bool has_choices = !base_.options.empty() ||
                              std::ranges::any_of(base_.parameters, &ParameterSyntax::is_optional);
     if (has_choices) drop_unused_lets(plain_);
@@ -168,7 +179,14 @@ class Expander {
                               .role = written.role,
                               .type = inliner_.type(written.type),
                               .is_packed = written.is_packed};
-    if (setting != nullptr && unparse(setting->value) == "packed" && !is_generic("packed")) {
+    if (written.type.kind == Expr::If && is_none(parameter.type)) {
+      absent_.insert(written.name.text);
+      if (written.role != Role::Input) unwritten_.insert(written.name.text);
+      return note_replaced_type(written.type);
+    }
+    if (setting != nullptr && written.role != Role::Input && names_tensor(setting->value)) {
+      in_place_.push_back(setting);
+    } else if (setting != nullptr && unparse(setting->value) == "packed" && !is_generic("packed")) {
       parameter.is_packed = true;
     } else if (setting != nullptr && !(written.is_optional && setting->value.kind == Expr::Bool)) {
       note_replaced_type(parameter.type);
@@ -194,6 +212,39 @@ class Expander {
 
   bool is_generic(std::string_view name) const {
     return std::ranges::count(base_.generics, name, &Identifier::text) > 0;
+  }
+
+  bool is_none(const Expr& type) const {
+    return type.kind == Expr::Name && type.text == "none" && !is_generic(type.text);
+  }
+
+  bool names_tensor(const Expr& value) const {
+    const auto name_of = [](const ParameterSyntax& each) { return each.name.text; };
+    return value.kind == Expr::Name && !dtype_named(value.text) &&
+           std::ranges::count(base_.parameters, value.text, name_of) > 0;
+  }
+
+  // `y = x` makes x an inout, and gives it y's store. Its reads still give the old values.
+  void write_in_place(const Setting& setting) {
+    const auto named = [&](const std::string& name) {
+      return std::ranges::find(plain_.parameters, name,
+                               [](const ParameterSyntax& each) { return each.name.text; });
+    };
+    const auto result = named(setting.name.text);
+    const auto input = named(setting.value.text);
+    if (input == plain_.parameters.end() || input->role != Role::Input ||
+        !is_same_type(input->type, result->type)) {
+      refuse_setting(
+          source_, setting.value.span,
+          fmt::format("{} can't be written over {}", setting.name.text, setting.value.text),
+          fmt::format("name an input that is also {}", unparse(result->type)));
+    }
+    input->role = Role::InOut;
+    copy_dyn(result->type, input->type);
+    plain_.parameters.erase(result);
+    for (StoreSyntax& store : plain_.stores) {
+      if (store.target.text == setting.name.text) store.target.text = setting.value.text;
+    }
   }
 
   bool is_last_input(const ParameterSyntax& input) const {
@@ -234,6 +285,7 @@ class Expander {
       }
     };
     for (const StoreSyntax& store : base_.stores) {
+      if (unwritten_.contains(store.target.text)) continue;
       add_lets(store.lets_above);
       plain_.stores.push_back(inliner_.store(store));
     }
@@ -313,7 +365,9 @@ class Expander {
   Inliner inliner_;
   std::map<std::string_view, const Setting*> settings_;  // Those that nothing has taken yet.
   std::map<std::string_view, LetSyntax> constants_;
+  std::vector<const Setting*> in_place_;
   NameSet absent_;
+  NameSet unwritten_;  // The absent ones that have a store.
   NameSet replaced_;  // The names in the types of parameters that are gone or have another dtype.
 };
 

@@ -75,14 +75,29 @@ class CutFinder {
     return std::ranges::binary_search(nodes_of(program_, root), id);
   }
 
-  std::optional<std::string_view> wrong_place(NodeId product) const {
+  // Whether the store's `where` only leaves out whole rows of its one product, and can be known
+  // before any stage has run. An operand that must be stored puts the answer off to the next cut.
+  bool only_drops_rows() {
+    const auto is_late = [&](NodeId id) {
+      return is_reduction(program_[id].op) || loads_temporary(program_, id);
+    };
+    if (products_.size() > 1 || std::ranges::any_of(nodes_of(program_, store_.condition), is_late)) {
+      return false;
+    }
+    const auto found = recognise(program_, store_, products_);
+    const auto* product = std::get_if<Contraction>(&found);
+    return product ? !program_.depends_on(store_.condition, product->column)
+                   : std::get<Obstacle>(found).kind == Obstacle::Unreadable;
+  }
+
+  std::optional<std::string_view> wrong_place(NodeId product) {
     if (sites_.at(product).in_reduction) return "is inside a reduction";
-    if (is_scatter(program_, store_) || program_.constant(store_.condition) != 1) {
+    const bool serves_many = program_.free_variables(product).size() < store_.variables.size();
+    const bool has_where = program_.constant(store_.condition) != 1;
+    if (is_scatter(program_, store_) || (has_where && (serves_many || !only_drops_rows()))) {
       return "goes to a scatter or a store with a `where`, and a matrix unit writes whole rows";
     }
-    if (program_.free_variables(product).size() < store_.variables.size()) {
-      return "serves many elements";
-    }
+    if (serves_many) return "serves many elements";
     return std::nullopt;
   }
 

@@ -158,6 +158,11 @@ TEST(EmulatedDot, KeepsTheElementsThatAWhereExcludes) {
     y[m, n] = y[m, n] + dot(k: a[m, k], b[n, k]) where n <= m and id[m, 0] > 0)");
 }
 
+TEST(EmulatedDot, KeepsTheRowsThatAWhereExcludes) {
+  check_form("sm_80", "f32[M, N]", R"(
+    y[m, n] = y[m, n] + dot(k: a[m, k], b[n, k]) where id[m, 0] > 0)");
+}
+
 TEST(EmulatedDot, OfOneInputByTwoMatricesOfOneTensor) {
   check_form("sm_80", "f32[M, N]", R"(
     y[m, n] = dot(k: a[m, k], w[id[m, 0], k, n]) + dot(k: a[m, k], w[id[m, 1], k, n]))");

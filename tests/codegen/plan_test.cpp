@@ -120,6 +120,14 @@ constexpr std::string_view kMoe = R"(
   let part[t, s, h] = F(weight[t, s] * dot(i: act[t, s, i], w2[expert[t, s], h, i]))
   y[t, h] = F(sum(s where 0 <= expert[t, s] and expert[t, s] < 4: part[t, s, h])))";
 
+TEST(Plan, AProductWritesAnInoutItselfIfItsWhereDropsWholeRows) {
+  const std::string store = "state[t, h] = F(dot(i < N: x[t, i], w2[0, h, i])) where ";
+  EXPECT_EQ(stages("", store + "weight[t, 0] > 0.0"), "dot state");
+  for (const char* condition : {"x[t, h] > 0.0", "sum(s: weight[t, s]) > 0.0"}) {
+    EXPECT_THAT(stages("", store + condition), ::testing::StartsWith("dot value:"));
+  }
+}
+
 TEST(Plan, MoeHasThreeStagesOnEveryUnit) {
   const Program moe = kernel("y: F[T, H]", kMoe);
   EXPECT_EQ(outline(checked_plan(moe, MatrixUnit::Hopper)),

@@ -181,6 +181,35 @@ TEST(Variants, GiveAnImportedKernelAFunctionOfTheirOwn) {
   EXPECT_THAT(unparse(last_of(text)), HasSubstr("F(swigluoai(gate[t, s, i]) * up[t, s, i])"));
 }
 
+TEST(Variants, WriteAnOutputOverAnInput) {
+  const std::string text = R"(
+    kernel k(x: f32[2, N]) -> (y: f32[2, N]) { y[t, n] = x[1 - t, n] + sum(k: x[t, k]) }
+    kernel k = k(y = x))";
+  testing::HostTensors tensors(specialize(last_of(text), {{{"N", 2}}}), {});
+  EXPECT_THAT(tensors.set("x", {1, 2, 3, 4}).interpret().values("x"), ElementsAre(6, 7, 8, 9));
+  const Definition moved =
+      last_of("kernel k(x: f32[N]) -> (y: f32[dyn N]) { y[n] = -x[n] } kernel k = k(y = x)");
+  EXPECT_EQ(moved.signature.text, "k(inout x: f32[dyn N])");
+}
+
+TEST(Options, LeaveOutParametersAndTheirStores) {
+  const std::string text = R"(
+    kernel k(x: f32[2, 3], inout z: if adds then f32[2] else none)
+        -> (y: if adds then none else f32[2])
+      option adds = false
+    {
+      z[t] = z[t] + x[t, 0]
+      y[t] = x[t, 1]
+    })";
+  EXPECT_THAT(results_of(text), ElementsAre(2, 5));
+  EXPECT_EQ(last_of(text + "kernel k = k(adds = true)").signature.text,
+            "k(x: f32[2, 3], inout z: f32[2])");
+  EXPECT_THAT(last_of("kernel k<none>(x: if a then none else f32) -> (y: f32) option a = true "
+                      "{ y = x }")
+                  .signature.type_parameters,
+              ElementsAre("none"));
+}
+
 TEST(NewWords, AreNotReserved) {
   EXPECT_THAT(results_of(R"(fn given(import) = import + 1 fn import(max) = max(max, 2)
     kernel option(x: f32[2, 3], optional: f32[]) -> (y: f32[2]) {
@@ -230,6 +259,8 @@ TEST(Diagnostics, Composition) {
       {variant("f = nothing"), "f must be a function", "default is relu"},
       {variant("side = up"), "must be one of left, right", "default is left"},
       {variant("y = 1"), "y must be a dtype", "a tensor"},
+      {variant("y = x"), "y can't be written over x", "an input that is also f32[2]"},
+      {variant("y = y"), "y can't be written over y", "an input"},
       {variant("t = [a, t]"), "can't be split", "new names"},
       {variant("bias = 1") + " kernel j = k() kernel k = j()", "`k` is already defined", "name"},
       {call("if given(x) then 1 else 0"), "name of an optional tensor", "optional bias"},
