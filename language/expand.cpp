@@ -368,7 +368,7 @@ class Expander {
   std::vector<const Setting*> in_place_;
   NameSet absent_;
   NameSet unwritten_;  // The absent ones that have a store.
-  NameSet replaced_;  // The names in the types of parameters that are gone or have another dtype.
+  NameSet replaced_;   // The names in the types of parameters that are gone or have another dtype.
 };
 
 }  // namespace

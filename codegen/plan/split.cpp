@@ -81,7 +81,8 @@ class CutFinder {
     const auto is_late = [&](NodeId id) {
       return is_reduction(program_[id].op) || loads_temporary(program_, id);
     };
-    if (products_.size() > 1 || std::ranges::any_of(nodes_of(program_, store_.condition), is_late)) {
+    if (products_.size() > 1 ||
+        std::ranges::any_of(nodes_of(program_, store_.condition), is_late)) {
       return false;
     }
     const auto found = recognise(program_, store_, products_);

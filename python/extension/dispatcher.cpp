@@ -113,23 +113,25 @@ nb::object Dispatcher::follow_plan(nb::handle planner, nb::handle options, const
   const nb::object found = find_plan(planner, options, tensors, bound);
   const DispatchPlan& plan = *nb::inst_ptr<DispatchPlan>(found);
   complete(plan, bound);
-  if (plan.kernel)
-    use(plan, bound.views, current_stream(plan, bound.tensors[plan.sources.front()]));
+  if (plan.kernel) use(plan, bound, current_stream(plan, bound.tensors[plan.sources.front()]));
   return bound.allocated;
 }
 
 nb::object Dispatcher::call(nb::handle planner, nb::handle options, const nb::args& tensors) {
-  return follow_plan(
-      planner, options, tensors, [&](const DispatchPlan& plan, auto& views, void* stream) {
-        FrameworkWorkspace workspace(plan, borrower_);
-        with_callers_names(plan, [&] {
-          if (!interpreted_target) return plan.kernel->launch(views, stream, workspace);
-          if (views.front().device.kind != DeviceKind::Cpu) {
-            throw Error(ErrorKind::Argument, "an interpreted call takes tensors on the CPU");
-          }
-          run_reference(*plan.kernel, views, *interpreted_target);
-        });
+  const auto launch = [&](const DispatchPlan& plan, Bound& bound, void* stream) {
+    const auto with = [&](auto&& workspace) {
+      with_callers_names(plan, [&] {
+        if (!interpreted_target) return plan.kernel->launch(bound.views, stream, workspace);
+        if (bound.views.front().device.kind != DeviceKind::Cpu) {
+          throw Error(ErrorKind::Argument, "an interpreted call takes tensors on the CPU");
+        }
+        run_reference(*plan.kernel, bound.views, *interpreted_target);
       });
+    };
+    if (plan.workspace_source < 0) return with(FrameworkWorkspace(plan, borrower_));
+    with(Workspace{bound.tensors.at(plan.workspace_source).data(), plan.workspace_bytes});
+  };
+  return follow_plan(planner, options, tensors, launch);
 }
 
 std::optional<std::string> Dispatcher::interpret(std::optional<std::string> target) {
@@ -137,8 +139,8 @@ std::optional<std::string> Dispatcher::interpret(std::optional<std::string> targ
 }
 
 void Dispatcher::check(nb::handle planner, nb::handle options, const nb::args& tensors) {
-  follow_plan(planner, options, tensors, [](const DispatchPlan& plan, auto& views, void* stream) {
-    with_callers_names(plan, [&] { check_arguments(*plan.kernel, views, stream); });
+  follow_plan(planner, options, tensors, [](const DispatchPlan& plan, Bound& bound, void* stream) {
+    with_callers_names(plan, [&] { check_arguments(*plan.kernel, bound.views, stream); });
   });
 }
 

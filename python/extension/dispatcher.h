@@ -22,6 +22,9 @@ struct DispatchPlan {
   nb::callable workspace;  // Returns a new tensor of so many bytes.
   nb::callable stream;     // Returns the current stream, for tensors with no exchange table.
   nb::callable explain;    // Adds the caller's names to an error that has the kernel's.
+  // If the caller gave a workspace: its position among the call's tensors, and its size.
+  int workspace_source = -1;
+  size_t workspace_bytes = 0;
 };
 
 class Dispatcher {

@@ -174,13 +174,13 @@ nb::dict tune_plan(Dispatcher& dispatcher, const DispatchPlan& plan, const nb::t
 void bind_dispatcher(nb::module_& module) {
   nb::class_<DispatchPlan>(module, "DispatchPlan")
       .def(nb::init<std::optional<Kernel>, std::vector<TensorView>, std::vector<int>, nb::callable,
-                    nb::callable, nb::callable, nb::callable>(),
+                    nb::callable, nb::callable, nb::callable, int, size_t>(),
            "kernel"_a.none(), "views"_a, "sources"_a, "allocate"_a, "workspace"_a, "stream"_a,
-           "explain"_a)
+           "explain"_a, "workspace_source"_a, "workspace_bytes"_a)
       .def(
           "prepare",
           [](const DispatchPlan& plan) {
-            if (plan.kernel) plan.kernel->prepare(plan.views);
+            return plan.kernel ? plan.kernel->prepare(plan.views).workspace_bytes : 0;
           },
           nb::call_guard<nb::gil_scoped_release>());
 

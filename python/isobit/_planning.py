@@ -135,8 +135,11 @@ class _Planned(Exception):
 _only_planning = contextvars.ContextVar("only_planning", default=False)
 
 
-def prepare_all(calls: Iterable[Callable[[], object]]) -> None:
-    """Compiles, in parallel, what each of these calls of one operation needs. None of them runs."""
+def prepare_all(calls: Iterable[Callable[[], object]]) -> list[int]:
+    """Compiles, in parallel, what each of these calls of one operation needs. None of them runs.
+
+    Returns the bytes of workspace that each takes.
+    """
     plans: list[_core.DispatchPlan] = []
     token = _only_planning.set(True)
     _dispatcher.forget_plans()
@@ -149,7 +152,7 @@ def prepare_all(calls: Iterable[Callable[[], object]]) -> None:
     finally:
         _only_planning.reset(token)
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        list(threads.map(_core.DispatchPlan.prepare, plans))
+        return list(threads.map(_core.DispatchPlan.prepare, plans))
 
 
 class Call:
@@ -161,6 +164,7 @@ class Call:
         self._outputs: list[_frameworks.Output | None] = []
         # The first tensor's name, device and framework, which the others must share.
         self._first: tuple[str, str, _frameworks.Framework] | None = None
+        self._workspace = (-1, 0)  # Its place among the tensors, and its bytes.
 
     def fail(self, problem: str) -> NoReturn:
         raise ValueError(f"{self._operation}: {problem}") from None
@@ -210,6 +214,15 @@ class Call:
         if tensor.rank == 0:
             self.fail(f"{tensor}, but must have an axis")
         return tensor
+
+    def use_workspace(self, value: Tensor | None) -> None:
+        """The caller's scratch memory, of any shape and dtype, in place of the framework's."""
+        if not (tensor := self.optional("workspace", value, written=True)):
+            return
+        axes = zip(tensor.shape, tensor.strides, compact_strides(tensor.shape), strict=True)
+        if any(size > 1 and stride != compact for size, stride, compact in axes):
+            self.fail(f"workspace must be contiguous, but its strides are {list(tensor.strides)}")
+        self._workspace = (tensor.source, math.prod(tensor.shape) * tensor.item_bytes)
 
     def allocate(self, name: str, shape: Sequence[int], dtype: Layout | str) -> Layout:
         """Adds a new tensor to the call's result. All the call's own tensors must have come."""
@@ -294,6 +307,7 @@ class Call:
             self._framework.workspace,
             self._framework.stream,
             functools.partial(_explain, kernel, arguments),
+            *self._workspace,
         )
 
 

@@ -73,6 +73,16 @@ TEST(EmulatedFp8Layer, ExpertsOfNoWidth) {
   check("sm_90a", layer(3, 2, 2, 128, 0), [](auto offered) { return offered[0]; });
 }
 
+// The counts are random, and some are out of range.
+TEST(EmulatedFp8Layer, BatchesOfRowsThatAreQuantisedAlready) {
+  const Call call{
+      "import fused_experts kernel k = fused_experts(codes = e4m3, w1_scale = true, "
+      "w2_scale = true, hidden_scale = true, layout = batched, weighted = false)",
+      "E=4 M=7 H=256 I=128 F=bf16"};
+  check("sm_90a", call.with(Placing::Transposed, {"hidden_scale"}),
+        "wgmma rows=16 depth=128 quantize=1 | wgmma rows=16 depth=128 spool=32");
+}
+
 // --gtest_random_seed=N draws other cases.
 TEST(EmulatedFp8Layer, RandomCallsUnderOfferedSchedules) {
   std::mt19937 random(GTEST_FLAG_GET(random_seed));

@@ -55,6 +55,14 @@ def fill_fp8(codes, scale):
     return codes.float() * spread
 
 
+def fill(experts, is_fp8):
+    """Gives a rank's experts random weights, and returns them."""
+    found, names = experts.get_parameter, ("w13_weight", "w2_weight")
+    if is_fp8:
+        return [fill_fp8(found(name), found(f"{name}_scale_inv")) for name in names]
+    return [w.copy_(randn(*w.shape, scale=w.shape[2] ** -0.5)) for w in map(found, names)]
+
+
 def softmax_routing(logits):
     values, ids = logits.double().softmax(-1).topk(TOP_K)
     return values / values.sum(-1, keepdim=True), ids
@@ -100,6 +108,36 @@ def exact_layer(x, w1, w2, routing, formula="silu", biases=None, on_input=False)
     activated = FORMULAS[formula]((first * shares if on_input else first) + b1)
     parts = torch.einsum("tsi,tshi->tsh", activated, w2.double()[ids]) + b2
     return (parts if on_input else parts * shares).sum(1)
+
+
+def as_sent(rows, is_fp8):
+    """The rows and their scales, as DeepEP delivers them."""
+    if not is_fp8:
+        return rows, None
+    blocks = rows.float().unflatten(-1, (-1, 128))
+    scale = blocks.abs().amax(-1) / 448
+    return (blocks / scale[..., None]).flatten(-2).to(torch.float8_e4m3fn), scale
+
+
+class LowLatency:
+    """DeepEP's low-latency mode, for one of two ranks that gets only this batch's tokens."""
+
+    def __init__(self, rank):
+        self.experts = torch.arange(EXPERTS).chunk(2)[rank]
+
+    def dispatch(self, x, ids, is_fp8):
+        rows = x.new_full((len(self.experts), 2 * MOST_TOKENS, HIDDEN), torch.nan)
+        chosen = (ids == self.experts[:, None, None]).any(-1)
+        for batch, tokens in zip(rows, chosen, strict=True):
+            batch[: tokens.sum()] = x[tokens]
+        return *as_sent(rows, is_fp8), chosen.sum(1).int()
+
+    def combine(self, results, ids, shares):
+        total = torch.zeros(len(ids), HIDDEN)
+        for batch, expert in zip(results, self.experts, strict=True):
+            tokens, slots = (ids == expert).nonzero().T
+            total[tokens] += shares[tokens, slots, None] * batch[: len(tokens)]
+        return total
 
 
 def assert_near(actual, exact, is_fp8=False):

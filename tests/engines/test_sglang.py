@@ -1,6 +1,6 @@
 """SGLang's own layer classes, through the plugin, on the CPU.
 
-The stand-ins are the model runner's loading, which needs a GPU, and the processes of other ranks.
+The stand-ins are the model runner's loading, which needs a GPU, DeepEP, and the other ranks.
 The layers take the path that they take on a GPU.
 """
 
@@ -15,10 +15,12 @@ from layer_cases import (
     MOST_TOKENS,
     TOP_K,
     WIDTH,
+    LowLatency,
+    as_sent,
     assert_near,
     binaries,
     exact_layer,
-    fill_fp8,
+    fill,
     grouped_routing,
     inputs,
     installed_and_on,
@@ -26,13 +28,16 @@ from layer_cases import (
     softmax_routing,
     weights,
 )
+from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.token_dispatcher import deepep
 from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
+from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import get_context, get_parallel, get_server_args
+from sglang.srt.runtime_context import get_context, get_flags, get_parallel, get_server_args
 
 import isobit
 
@@ -135,11 +140,16 @@ def test_activations(formula):
     assert_near(out, exact_layer(x, w1, w2, softmax_routing(logits), formula))
 
 
-def test_gpt_oss_biases():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_gpt_oss_biases_get_the_dtype_of_the_checkpoints(dtype):
     (x, logits), (w1, w2) = inputs(), weights()
     layer = Layer(gemm1_alpha=1.702, gemm1_clamp_limit=7.0, with_bias=True).load(w1, w2)
     stored = layer.experts.w13_weight_bias, layer.experts.w2_weight_bias
-    biases = [each.copy_(randn(*each.shape)) for each in stored]
+    biases = [randn(*each.shape, dtype=dtype) for each in stored]
+    for each, bias in zip(stored, biases, strict=True):
+        each.data = bias.float()
+    start(layer)
+    assert [each.dtype for each in stored] == [dtype, dtype]
     exact = exact_layer(x, w1, w2, softmax_routing(logits), "gpt_oss", biases)
     assert_near(run(layer, x, logits), exact)
 
@@ -174,8 +184,7 @@ def test_llama4_keeps_its_router_and_weighs_the_input(capsys):
 def test_fp8():
     quantization = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
     layer, (x, logits) = Layer(quant_config=quantization), inputs()
-    found = layer.experts.get_parameter
-    w1, w2 = (fill_fp8(found(w), found(f"{w}_scale_inv")) for w in ("w13_weight", "w2_weight"))
+    w1, w2 = fill(layer.experts, is_fp8=True)
     exact = exact_layer(x, w1, w2, softmax_routing(logits))
     assert_near(run(layer, x, logits), exact, is_fp8=True)
 
@@ -195,6 +204,75 @@ def test_ranks_add_up_to_the_whole_layer(by_experts, monkeypatch):
             assert layer.experts.w2_weight.numel() == w2.numel() // 2
             parts.append(run(layer, x, logits).double())
     assert_near(sum(parts), exact_layer(x, w1, w2, softmax_routing(logits)))
+
+
+@pytest.mark.parametrize("is_symmetric", [False, True])
+def test_the_result_stays_in_symmetric_memory(is_symmetric, monkeypatch):
+    monkeypatch.setattr("isobit.engines.sglang.is_symmetric_memory_enabled", lambda: is_symmetric)
+    (x, logits), (w1, w2) = inputs(), weights()
+    exact = exact_layer(x, w1, w2, softmax_routing(logits))
+    out = Layer().load(w1, w2)(x, logits)
+    assert_near(out, exact)
+    assert (out.data_ptr() == x.data_ptr()) == is_symmetric
+
+
+@pytest.mark.parametrize("keeps_weights", [False, True])
+def test_results_that_are_not_combined(keeps_weights):
+    (x, logits), (w1, w2) = inputs(), weights()
+    layer = Layer(no_combine=True, inplace=False, routed_scaling_factor=2.5).load(w1, w2)
+    layer.experts.moe_runner_config.no_combine_keep_router_weight = keeps_weights
+    start(layer)
+    out, (shares, ids) = run(layer, x, logits), softmax_routing(logits)
+    for slot in range(TOP_K):
+        routing = shares[:, slot, None] ** keeps_weights, ids[:, slot, None]
+        assert_near(out[:, slot], exact_layer(x, w1, w2, routing))
+
+
+class Exchange(LowLatency):
+    """In the place of SGLang's dispatcher, with its formats."""
+
+    def __init__(self, rank, is_batched, is_fp8):
+        super().__init__(rank)
+        self.is_batched, self.is_fp8 = is_batched, is_fp8
+
+    def dispatch(self, hidden_states, topk_output):
+        shares, ids = topk_output
+        if self.is_batched:
+            rows, scale, counts = super().dispatch(hidden_states, ids, self.is_fp8)
+            return deepep.DeepEPLLDispatchOutput(rows, scale, ids, shares, counts, 1)
+        local = torch.where(torch.isin(ids, self.experts), ids - self.experts[0], -1)
+        rows = as_sent(hidden_states, self.is_fp8)
+        return deepep.DeepEPNormalDispatchOutput(*rows, local, shares, [])
+
+    def combine(self, combine_input):
+        assert isinstance(combine_input, deepep.DeepEPLLCombineInput) == self.is_batched
+        return super().combine(*combine_input) if self.is_batched else combine_input.hidden_states
+
+    def set_quant_config(self, _):
+        pass
+
+
+@pytest.mark.parametrize("is_fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("is_batched", [False, True], ids=["normal", "low_latency"])
+def test_ranks_add_up_through_deepep(is_batched, is_fp8, monkeypatch):
+    monkeypatch.setattr(get_flags().moe, "a2a_backend", MoeA2ABackend.DEEPEP)
+    monkeypatch.setattr(get_flags().moe, "runner_backend", MoeRunnerBackend.DEEP_GEMM)
+    monkeypatch.setattr("sglang.srt.layers.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM", True)
+    quantization = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
+    options = {"params_dtype": torch.bfloat16, "quant_config": quantization if is_fp8 else None}
+    (x, logits), parts, held = inputs(), [], []
+    shares, ids = softmax_routing(logits)
+    for rank in range(2):
+        exchange = Exchange(rank, is_batched, is_fp8)
+        maker = f"{FusedMoE.__module__}.create_moe_dispatcher"
+        monkeypatch.setattr(maker, lambda *_, exchange=exchange, **__: exchange)
+        with rank_of(2, rank, by_experts=True):
+            experts = DeepEPMoE(EXPERTS, TOP_K, HIDDEN, WIDTH, 0, **options)
+            start(experts)
+            held.append(fill(experts, is_fp8))
+            parts.append(run(experts, x, (shares.float(), ids)).double())
+    w1, w2 = map(torch.cat, zip(*held, strict=True))
+    assert_near(sum(parts), exact_layer(x, w1, w2, (shares, ids)), is_fp8)
 
 
 def test_weights_may_be_overwritten_or_moved():

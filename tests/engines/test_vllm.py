@@ -1,8 +1,9 @@
 """vLLM's own layer classes, through the plugin, on the CPU.
 
-The stand-ins are the platform, the choice among GPU kernels, and the processes of other ranks.
+The stand-ins are the platform, the choice among GPU kernels, DeepEP, and the other ranks.
 """
 
+import importlib
 import subprocess
 import sys
 import time
@@ -17,9 +18,12 @@ from layer_cases import (
     MOST_TOKENS,
     TOP_K,
     WIDTH,
+    LowLatency,
+    as_sent,
     assert_near,
     binaries,
     exact_layer,
+    fill,
     fill_fp8,
     grouped_routing,
     inputs,
@@ -43,10 +47,13 @@ from vllm.config import VllmConfig, set_current_vllm_config  # noqa: E402
 from vllm.forward_context import get_forward_context, set_forward_context  # noqa: E402
 from vllm.model_executor.layers import fused_moe  # noqa: E402
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts  # noqa: E402
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (  # noqa: E402
+    MoEPrepareAndFinalizeNoDPEPModular,
+)
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config  # noqa: E402
 from vllm.plugins import load_general_plugins  # noqa: E402
 from vllm.v1.metrics.prometheus import get_prometheus_registry  # noqa: E402
-from vllm.v1.worker.workspace import init_workspace_manager  # noqa: E402
+from vllm.v1.worker.workspace import current_workspace_manager, init_workspace_manager  # noqa: E402
 
 MOE = fused_moe.__name__
 IS_OLDEST = vllm.__version__.startswith("0.26")
@@ -85,9 +92,9 @@ def config(monkeypatch):
 def build(config, **options):
     config.compilation_config.static_forward_context.clear()
     config.compilation_config.static_all_moe_layers.clear()
-    defaults = {"params_dtype": torch.bfloat16, "top_k": TOP_K, "tp_size": 1}
+    defaults = {"params_dtype": torch.bfloat16, "top_k": TOP_K, "tp_size": 1, "dp_size": 1}
     sizes = {"num_experts": EXPERTS, "hidden_size": HIDDEN, "intermediate_size": WIDTH}
-    return make_layer(**sizes | defaults | options, dp_size=1, pcp_size=1, prefix="layers.0.mlp")
+    return make_layer(**sizes | defaults | options, pcp_size=1, prefix="layers.0.mlp")
 
 
 def finish_loading(layer):
@@ -134,15 +141,32 @@ def startup_line(capsys, make):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_layer_runs_and_compiles_nothing_after_its_first_call(config, dtype):
+def test_a_layer_runs_and_compiles_nothing_after_its_first_call(config, dtype, monkeypatch):
     w1, w2 = weights(dtype)
     layer = load(build(config, params_dtype=dtype), w1, w2)
     run(config, layer, *inputs(1, dtype))
     loaded = binaries()
+    monkeypatch.setattr(current_workspace_manager(), "_locked", True)
     for tokens in range(1, MOST_TOKENS + 1):
         x, logits = inputs(tokens, dtype)
         assert_near(run(config, layer, x, logits), exact_layer(x, w1, w2, softmax_routing(logits)))
     assert binaries() == loaded
+
+
+def test_a_layer_works_in_vllms_workspace_and_adds_no_operation_of_pytorchs(config):
+    # The intermediates of a narrower layer would stay on the CPU's stack.
+    layer = build(config, hidden_size=16384, intermediate_size=8)
+    finish_loading(layer)
+    fill(layer.routed_experts, is_fp8=False)
+    x, logits = randn(MOST_TOKENS, 16384), inputs()[1]
+    run(config, layer, x, logits)
+    (memory,) = current_workspace_manager().get_simultaneous(((16,), torch.uint8))
+    memory.fill_(0xFF)
+    with set_forward_context(None, config), torch.profiler.profile() as profile:
+        layer(x, logits)
+    assert (memory != 0xFF).any()
+    names = {each.name.removeprefix("aten::") for each in profile.events() if "aten::" in each.name}
+    assert names <= {"empty", "as_strided", "slice", "view", "reshape", "to", "alias"}
 
 
 NO_UP = {} if IS_OLDEST else {"ckpt_names": ("up_proj", "down_proj", None)}
@@ -256,6 +280,55 @@ def test_ranks_add_up_to_the_whole_layer(config, by_experts, monkeypatch):
         assert layer.routed_experts.w2_weight.numel() == w2.numel() // 2
         parts.append(run(config, layer, x, logits).double())
     assert_near(sum(parts), exact_layer(x, w1, w2, softmax_routing(logits)))
+
+
+class Buffer(LowLatency):
+    def low_latency_dispatch(self, x, ids, *_, use_fp8, **__):
+        rows, scale, counts = self.dispatch(x, ids, use_fp8)
+        return (rows, scale) if use_fp8 else rows, counts, (), None, lambda: None
+
+    def low_latency_combine(self, results, ids, shares, *_, out, **__):
+        return out.copy_(self.combine(results, ids, shares)), None, lambda: None
+
+
+class HighThroughput(MoEPrepareAndFinalizeNoDPEPModular):
+    """vLLM's own class for it quantises with a GPU's kernel."""
+
+    maybe_roundup_layer_hidden_size = staticmethod(lambda size, _: size)
+
+    def __init__(self, *_, **__):
+        super().__init__()
+
+    def prepare(self, x, *rest, defer_input_quant):
+        assert defer_input_quant == (rest[-1].quant_dtype is None)
+        return *as_sent(x, not defer_input_quant), None, None, None
+
+
+@pytest.mark.parametrize("is_fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("mode", ["low_latency", "high_throughput"])
+def test_ranks_add_up_through_deepep(config, mode, is_fp8, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deep_ep", types.SimpleNamespace(Buffer=Buffer))
+    module = importlib.import_module(f"{MOE}.prepare_finalize.deepep_ll")
+    monkeypatch.setattr(module.DeepEPLLPrepareAndFinalize, "SUPPORTED_HIDDEN_SIZES", [HIDDEN])
+    exchanges = importlib.import_module(f"{MOE}.all2all_utils")
+    for name in ("DeepEPLLPrepareAndFinalize", "DEEPEP_QUANT_BLOCK_SHAPE"):
+        monkeypatch.setattr(exchanges, name, getattr(module, name), raising=False)
+    monkeypatch.setattr(exchanges, "DeepEPHTPrepareAndFinalize", HighThroughput, raising=False)
+    config.parallel_config.enable_expert_parallel = True
+    config.parallel_config.all2all_backend = f"deepep_{mode}"
+    quantization = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
+    (x, logits), parts, held = inputs(), [], []
+    for rank in range(2):
+        group = types.SimpleNamespace(rank_in_group=rank, rank=rank, world_size=2, dp_world_size=2)
+        group.get_handle = lambda _, rank=rank: Buffer(rank)
+        monkeypatch.setattr("vllm.distributed.parallel_state._DP", group)
+        monkeypatch.setattr(exchanges, "get_ep_all2all_manager", lambda *_, group=group: group)
+        layer = build(config, dp_size=2, quant_config=quantization if is_fp8 else None)
+        finish_loading(layer)
+        held.append(fill(layer.routed_experts, is_fp8))
+        parts.append(run(config, layer, x, logits).double())
+    w1, w2 = map(torch.cat, zip(*held, strict=True))
+    assert_near(sum(parts), exact_layer(x, w1, w2, softmax_routing(logits)), is_fp8)
 
 
 def test_weights_may_be_overwritten_or_moved(config):

@@ -119,6 +119,27 @@ static void makes_variants_of_the_moe_layer(void) {
   EXPECT_ERROR(isobit_kernel_moe(NULL, &moe), ISOBIT_ARGUMENT_ERROR, "null");
 }
 
+static void runs_a_batched_moe_layer_in_place(void) {
+  const isobit_moe_options options = {.activation = "relu"};
+  const isobit_option more[] = {
+      {"layout", "batched"}, {"weighted", "false"}, {"row_out", "hidden_states"}};
+  float rows[] = {2, 3, 4, 5}, w1[] = {1, 1, 1, 2}, w2[] = {1, 10};
+  int32_t counts[] = {2, 1};
+  const isobit_tensor arguments[] = {{rows, ISOBIT_F32, ISOBIT_CPU, 0, 3, {2, 2, 1}, {2, 1, 1}},
+                                     {w1, ISOBIT_F32, ISOBIT_CPU, 0, 3, {2, 2, 1}, {2, 1, 1}},
+                                     {w2, ISOBIT_F32, ISOBIT_CPU, 0, 3, {2, 1, 1}, {1, 1, 1}},
+                                     {counts, ISOBIT_I32, ISOBIT_CPU, 0, 1, {2}, {1}}};
+  isobit_kernel* moe = NULL;
+  size_t bytes = 0;
+  EXPECT(isobit_kernel_moe_with(&options, more, 3, &moe) == ISOBIT_OK);
+  EXPECT(isobit_kernel_prepare(moe, arguments, 4, &bytes) == ISOBIT_OK);
+  void* workspace = malloc(bytes);
+  EXPECT(isobit_kernel_launch(moe, arguments, 4, NULL, workspace, bytes) == ISOBIT_OK);
+  EXPECT(rows[0] == 4 && rows[1] == 9 && rows[2] == 320 && rows[3] == 5);
+  free(workspace);
+  isobit_kernel_free(moe);
+}
+
 static void routes_with_constants(void) {
   const char* names[] = {"K", "SIGMOID", "BIASED", "RENORMALIZE", "G", "TOP_G"};
   const int64_t sizes[] = {2, 0, 0, 1, 1, 1};
@@ -171,6 +192,7 @@ int main(void) {
   makes_variants_of_the_moe_layer();
   routes_with_constants();
   reports_errors_and_counts();
+  runs_a_batched_moe_layer_in_place();
   puts("The C ABI works.");
   return 0;
 }

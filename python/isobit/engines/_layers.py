@@ -19,7 +19,7 @@ FP8_BLOCK = [128, 128]
 
 
 class _Warmed:
-    """Calls an operation whose first arguments have a row for each token.
+    """Calls an operation, some of whose arguments have a row for each token.
 
     An engine's first call is part of its warm-up, and shows the very dtypes and strides that the
     requests will have.
@@ -29,30 +29,34 @@ class _Warmed:
         self._most_tokens = most_tokens
         self._options = options
         self._is_warm = False
+        self._workspace_bytes = 0  # Enough for any call.
 
-    def _call(self, operation: Callable[..., Any], *rows: Tensor, **others: Any) -> Any:
-        if not torch.compiler.is_compiling() and not self._is_warm:
-            shared = {name: value for name, value in others.items() if name != "out"}
-            self._warm_up(functools.partial(operation, **self._options, **shared), rows)
-        return operation(*rows, **self._options, **others)
-
-    def _warm_up(self, bound: Callable[..., Any], rows: tuple[Tensor, ...]) -> None:
+    def _warm_up(self, operation: Callable[..., Any], rows: Options, others: Options) -> None:
+        if torch.compiler.is_compiling() or self._is_warm:
+            return
+        most = self._most_tokens
+        blanks = {
+            name: each.new_empty_strided((most, *each.shape[1:]), each.stride())
+            for name, each in rows.items()
+            if each is not None
+        }
         # A schedule serves the token counts that round up to one power of two.
-        counts = [1 << bits for bits in range((self._most_tokens - 1).bit_length() + 1)]
-        blanks = [
-            each.new_empty_strided((counts[-1], each.shape[1]), each.stride()) for each in rows
-        ]
-        prepare_all(functools.partial(bound, *(each[:n] for each in blanks)) for n in counts)
+        counts = [min(1 << bits, most) for bits in range((most - 1).bit_length() + 1)]
+        batches = [rows | {name: each[:n] for name, each in blanks.items()} for n in counts]
+        bound = functools.partial(operation, **self._options, **others)
+        calls = [functools.partial(bound, **batch) for batch in (batches if blanks else [rows])]
+        self._workspace_bytes = max(prepare_all(calls))
         self._is_warm = True
-
-
-def _fused_experts(x: Tensor, weights: Tensor, ids: Tensor, **others: Any) -> Tensor:
-    return ops.fused_experts(x, topk_weights=weights, topk_ids=ids, **others)
 
 
 class Experts(_Warmed):
     def __init__(
-        self, most_tokens: int, dtype: torch.dtype, weight_on_input: bool, activation: Options
+        self,
+        most_tokens: int,
+        dtype: torch.dtype,
+        weight_on_input: bool,
+        activation: Options,
+        **options: Any,
     ) -> None:
         """`activation` has that keyword of `fused_experts`, and any options that go with it."""
         if dtype not in (torch.bfloat16, torch.float16):
@@ -64,13 +68,34 @@ class Experts(_Warmed):
             _core.moe_source(name, False, "f32", None, scales, "f32", False, None, None, more)
         except ValueError as error:
             raise Unsupported(str(error).splitlines()[0]) from error
-        super().__init__(
-            most_tokens, {**activation, "apply_router_weight_on_input": weight_on_input}
-        )
+        options |= activation | {"apply_router_weight_on_input": weight_on_input}
+        super().__init__(most_tokens, options)
 
-    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, **tensors: Any) -> Tensor:
-        # Tuning tables and bundles have the layer with f32 routing weights.
-        return self._call(_fused_experts, x, weights.float(), ids, **tensors)
+    def __call__(
+        self,
+        x: Tensor,
+        weights: Tensor | None,
+        ids: Tensor | None,
+        *,
+        hidden_scale: Tensor | None = None,
+        out: Tensor | None = None,
+        reserve: Callable[[int], Tensor] | None = None,
+        **others: Any,
+    ) -> Tensor:
+        """`reserve` gives a workspace of so many bytes, and is always asked for the same number."""
+        rows = {
+            "hidden_states": x,
+            # Tuning tables and bundles have the layer with f32 routing weights.
+            "topk_weights": None if weights is None else weights.float(),
+            "topk_ids": ids,
+            "hidden_scale": hidden_scale,
+            "out": out,
+        }
+        if self._options.get("layout") == "batched":  # Its shapes never change.
+            rows, others = {}, rows | others
+        self._warm_up(ops.fused_experts, rows, others)
+        workspace = reserve(self._workspace_bytes) if reserve and self._workspace_bytes else None
+        return ops.fused_experts(**rows, **others, **self._options, workspace=workspace)
 
 
 def require_fp8_block(block_shape: Any) -> None:
@@ -89,5 +114,6 @@ class Router(_Warmed):
         if bias is not None:
             # Tuning tables and bundles have a router with a bias in f32.
             logits, bias = logits.float(), bias.detach().float()
-        weights, ids = self._call(ops.route, logits, bias=bias)
+        self._warm_up(ops.route, {"logits": logits}, {"bias": bias})
+        weights, ids = ops.route(logits, bias=bias, **self._options)
         return weights, ids

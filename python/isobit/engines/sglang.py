@@ -7,16 +7,24 @@ from typing import Any
 
 import torch
 from sglang.srt import runtime_context
+from sglang.srt.distributed.device_communicators.pynccl_allocator import is_symmetric_memory_enabled
+from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.token_dispatcher.deepep import (
+    DeepEPLLCombineInput,
+    DeepEPNormalCombineInput,
+)
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.topk import TopK
-from sglang.srt.layers.moe.utils import get_moe_a2a_backend
+from sglang.srt.layers.moe.utils import get_moe_a2a_backend, is_sbo_enabled
 
 from isobit._frameworks import Tensor
 from isobit.engines._layers import Experts, Options, Router, require_fp8_block
 from isobit.engines._startup import Report, Unsupported, wrap
 
 _METHODS = ("UnquantizedFusedMoEMethod", "Fp8MoEMethod")
+# For each exchange of tokens, the runner for which SGLang keeps the checkpoint's weights.
+_RUNNERS = {"none": "triton", "deepep": "deep_gemm"}
 
 
 def _activation(config: Any, info: Any) -> Options:
@@ -49,29 +57,32 @@ def _most_tokens(settings: Any) -> int:
     return int(tokens * runtime_context.get_parallel().attn_dp_size)
 
 
-def _take_experts(layer: Any, settings: Any) -> None:
-    method, config = layer.quant_method, layer.moe_runner_config
-    if type(method).__name__ not in _METHODS:
-        raise Unsupported(f"they are run by {type(method).__name__}")
-    if not get_moe_a2a_backend().is_none():
-        raise Unsupported(f"--moe-a2a-backend is {get_moe_a2a_backend().value}")
-    # For Triton's kernels, SGLang leaves the weights as the checkpoint has them.
-    runner = getattr(method, "runner", None)
-    if (
-        not runner
-        or not runner.runner_backend.is_triton()
-        or getattr(method, "_aiter_runner", None)
-    ):
-        raise Unsupported("--moe-runner-backend is not triton")
-    if settings.enable_lora or settings.lora_paths:
-        raise Unsupported("LoRA is on")
-    if config.no_combine:
-        raise Unsupported("the model combines their results itself")
-    info = method.get_triton_quant_info(layer)
-    require_fp8_block(info.block_shape)
-    require_fp8_block(getattr(info, "w2_block_shape", None))
-    on_input, factor = config.apply_router_weight_on_input, config.routed_scaling_factor or 1.0
-    run = Experts(_most_tokens(settings), config.params_dtype, on_input, _activation(config, info))
+def _tensors(info: Any) -> Options:
+    return {
+        "w1": info.w13_weight,
+        "w2": info.w2_weight,
+        "w1_scale": info.w13_scale,
+        "w2_scale": info.w2_scale,
+        "block_shape": info.block_shape,
+    }
+
+
+def _narrow_biases(layer: Any, dtype: torch.dtype) -> None:
+    """SGLang widens a checkpoint's biases to f32. Tables and bundles have them as they were."""
+    biases = [each for name, each in layer.named_parameters() if name.endswith("_weight_bias")]
+    if all(torch.equal(each.to(dtype).to(each.dtype), each) for each in biases):
+        for each in biases:
+            each.data = each.data.to(dtype)
+
+
+def _without_exchange(config: Any, info: Any, make: Callable[..., Experts]) -> Callable[..., Any]:
+    on_input, combines = config.apply_router_weight_on_input, not config.no_combine
+    is_weighted = combines or on_input or getattr(config, "no_combine_keep_router_weight", False)
+    factor = config.routed_scaling_factor or 1.0 if combines else 1.0
+    # `inplace` only allows it. That form has no entries in the shipped table or in a model's plan,
+    # so it is used where it matters: to leave the result in the memory of a faster all-reduce.
+    inplace = config.inplace and combines and is_symmetric_memory_enabled()
+    run = make(combine=None if combines else False, inplace=inplace)
     # The ids are local already. Tuning tables have a divided layer with a map, so it gets one.
     expert_map = None
     if config.num_local_experts < config.num_experts:
@@ -80,22 +91,76 @@ def _take_experts(layer: Any, settings: Any) -> None:
 
     def fused(dispatched: Any, info: Any, _: Any) -> Any:
         weights, ids = dispatched.topk_output[:2]
+        if factor != 1 and not on_input:
+            weights = weights * factor
         out = run(
             dispatched.hidden_states,
-            weights if factor == 1 or on_input else weights * factor,
+            weights if is_weighted else None,
             ids,
-            w1=info.w13_weight,
-            w2=info.w2_weight,
             w1_bias=info.b13,
             w2_bias=info.b2,
-            w1_scale=info.w13_scale,
-            w2_scale=info.w2_scale,
-            block_shape=info.block_shape,
             expert_map=expert_map,
+            **_tensors(info),
         )
         return StandardCombineInput(out.mul_(factor) if factor != 1 and on_input else out)
 
-    runner.fused_func = fused
+    return fused
+
+
+def _with_deepep(runner: Any, info: Any, make: Callable[..., Experts]) -> Callable[..., Any]:
+    """In the place of DeepGEMM's runner, which leaves the routed scaling factor to the model."""
+    config = runner.config
+    if deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0 or getattr(runner.runner_core, "use_swizzle", False):
+        raise Unsupported("their weights are rearranged for DeepGEMM")
+    if is_sbo_enabled():
+        raise Unsupported("--enable-single-batch-overlap is on")
+    extras = (info.b13, config.gemm1_alpha, config.gemm1_clamp_limit)
+    is_plain = config.activation == "silu" and config.is_gated and all(e is None for e in extras)
+    if not is_plain or config.no_combine or config.apply_router_weight_on_input:
+        raise Unsupported("with DeepEP, isobit takes only SwiGLU experts with no further options")
+    normal, batched = make(), make(layout="batched")
+
+    def fused(dispatched: Any, info: Any, _: Any) -> Any:
+        x, ids, weights = dispatched.hidden_states, dispatched.topk_ids, dispatched.topk_weights
+        tensors = _tensors(info) | {"hidden_scale": dispatched.hidden_states_scale}
+        if dispatched.format.is_deepep_normal():
+            return DeepEPNormalCombineInput(normal(x, weights, ids, **tensors), ids, weights)
+        out = batched(x, None, None, expert_counts=dispatched.masked_m, **tensors)
+        return DeepEPLLCombineInput(out, ids, weights)
+
+    return fused
+
+
+def _take_experts(layer: Any, settings: Any) -> None:
+    method, config, exchange = layer.quant_method, layer.moe_runner_config, get_moe_a2a_backend()
+    if type(method).__name__ not in _METHODS:
+        raise Unsupported(f"they are run by {type(method).__name__}")
+    if exchange.value not in _RUNNERS:
+        raise Unsupported(f"--moe-a2a-backend is {exchange.value}")
+    runner, wanted = getattr(method, "runner", None), _RUNNERS[exchange.value]
+    if (
+        not runner
+        or runner.runner_backend.value != wanted
+        or getattr(method, "_aiter_runner", None)
+    ):
+        raise Unsupported(f"--moe-runner-backend is not {wanted}")
+    if settings.enable_lora or settings.lora_paths:
+        raise Unsupported("LoRA is on")
+    info = method.get_triton_quant_info(layer)
+    require_fp8_block(info.block_shape)
+    require_fp8_block(getattr(info, "w2_block_shape", None))
+    make = functools.partial(
+        Experts,
+        _most_tokens(settings),
+        config.params_dtype,
+        config.apply_router_weight_on_input,
+        _activation(config, info),
+    )
+    if exchange.is_none():
+        runner.fused_func = _without_exchange(config, info, make)
+    else:
+        runner.fused_func = _with_deepep(runner, info, make)
+    _narrow_biases(layer, config.params_dtype)
 
 
 def _take_router(top_k: Any, settings: Any) -> None:

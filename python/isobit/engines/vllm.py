@@ -15,7 +15,11 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
 )
 from vllm.model_executor.layers.fused_moe.router import base_router
-from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
+    TopKWeightAndReduceDelegate,
+    TopKWeightAndReduceNoOP,
+)
+from vllm.v1.worker.workspace import current_workspace_manager
 
 from isobit._frameworks import Tensor
 from isobit.engines._layers import Experts, Options, Router, require_fp8_block
@@ -25,6 +29,7 @@ from isobit.engines._startup import Report, Unsupported, wrap
 _PLAIN_LAYERS = ("MoERunner", "RoutedExperts", "GptOssRoutedExperts")
 _FP8_METHODS = ("Fp8MoEMethod", "CompressedTensorsW8A8Fp8MoEMethod")
 _ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
+_EXCHANGES = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency")
 
 _report = Report()
 
@@ -37,7 +42,7 @@ class IsobitExperts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
     """Each layer has a subclass, which sets `run`."""
 
     run: Experts
-    expects_unquantized_inputs = True
+    expects_unquantized_inputs: bool
     # vLLM asks these only when it chooses by itself.
     _supports_current_device = _supports_no_act_and_mul = staticmethod(_always)
     _supports_quant_scheme = _supports_activation = staticmethod(_always)
@@ -51,9 +56,18 @@ class IsobitExperts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
         return TopKWeightAndReduceNoOP()
 
     def workspace_shapes(self, M: int, N: int, K: int, *_: Any) -> tuple[tuple[int, ...], ...]:
+        """The workspace's size follows from the tensors, so `compute` asks for it."""
         return (0,), (0,), (M, K)
 
-    def compute(self, x: Tensor, weights: Tensor, ids: Tensor, **tensors: Any) -> Tensor:
+    def compute(
+        self, x: Tensor, weights: Tensor | None, ids: Tensor | None, taken: int, **tensors: Any
+    ) -> Tensor:
+        """The first `taken` bytes of vLLM's workspace may hold the output."""
+
+        def reserve(size: int) -> Tensor:
+            parts = ((taken,), torch.uint8), ((size,), torch.uint8)
+            return current_workspace_manager().get_simultaneous(*parts)[1]
+
         return self.run(
             x,
             weights,
@@ -63,6 +77,7 @@ class IsobitExperts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
             w1_scale=self.w1_scale,
             w2_scale=self.w2_scale,
             block_shape=self.block_shape,
+            reserve=reserve,
             **tensors,
         )
 
@@ -76,13 +91,51 @@ class IsobitExperts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
         topk_weights: Tensor,
         topk_ids: Tensor,
         expert_map: Tensor | None,
+        a1q_scale: Tensor | None,
         apply_router_weight_on_input: bool,
         **_: Any,
     ) -> None:
         if apply_router_weight_on_input:  # The exchange of tokens has applied it.
             topk_weights = torch.ones_like(topk_weights)
+        # vLLM's workspace can't grow after the warm-up, in which a rank may get few tokens.
+        taken = _most_tokens(self.moe_config) * output.shape[1] * output.itemsize
         self.compute(
-            hidden_states, topk_weights, topk_ids, w1=w1, w2=w2, expert_map=expert_map, out=output
+            hidden_states,
+            topk_weights,
+            topk_ids,
+            max(taken, output.nbytes),
+            w1=w1,
+            w2=w2,
+            expert_map=expert_map,
+            hidden_scale=a1q_scale,
+            out=output,
+        )
+
+
+class IsobitBatchedExperts(IsobitExperts):
+    """For DeepEP's low-latency mode, which weighs and adds the results itself."""
+
+    @staticmethod
+    def activation_format() -> Any:
+        return mk.FusedMoEActivationFormat.BatchedExperts
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceDelegate()
+
+    def workspace_shapes(self, M: int, N: int, K: int, *_: Any) -> tuple[tuple[int, ...], ...]:
+        return (0,), (0,), (self.moe_config.num_local_experts, M, K)
+
+    def apply(self, *, output: Tensor, hidden_states: Tensor, **rest: Any) -> None:
+        self.compute(
+            hidden_states,
+            None,
+            None,
+            output.nbytes,
+            w1=rest["w1"],
+            w2=rest["w2"],
+            expert_counts=rest["expert_tokens_meta"].expert_num_tokens,
+            hidden_scale=rest["a1q_scale"],
+            out=output,
         )
 
 
@@ -102,7 +155,7 @@ def _apply_kernel(
     if not is_local or not isinstance(experts, IsobitExperts):
         return original(kernel, hidden_states, w1, w2, topk_weights, topk_ids, **rest)
     return experts.compute(
-        hidden_states, topk_weights, topk_ids, w1=w1, w2=w2, expert_map=rest["expert_map"]
+        hidden_states, topk_weights, topk_ids, 0, w1=w1, w2=w2, expert_map=rest["expert_map"]
     )
 
 
@@ -147,21 +200,28 @@ def _take_experts(runner: Any) -> None:
         raise Unsupported("LoRA is on")
     if config.rocm_aiter_fmoe_enabled:
         raise Unsupported("AITER is on")
-    if config.moe_parallel_config.use_all2all_kernels:
-        backend = config.moe_parallel_config.all2all_backend
-        if backend not in ("allgather_reducescatter", "deepep_high_throughput"):
-            raise Unsupported(f"--all2all-backend is {backend}")
+    parallel = config.moe_parallel_config
+    exchange = parallel.all2all_backend if parallel.use_all2all_kernels else None
+    if exchange not in (None, *_EXCHANGES):
+        raise Unsupported(f"--all2all-backend is {exchange}")
     if is_fp8:
         require_fp8_block(method.weight_block_size)
         if method.fp8_backend == Fp8MoeBackend.MARLIN:
             raise Unsupported("this GPU has no FP8 products")
+    is_batched = exchange == "deepep_low_latency"
     run = Experts(
         _most_tokens(config),
         config.in_dtype,
-        layer.apply_router_weight_on_input,
+        layer.apply_router_weight_on_input and not is_batched,
         _activation(config),
+        layout="batched" if is_batched else None,
     )
-    method.experts_cls = type("IsobitExperts", (IsobitExperts,), {"run": run})
+    # DeepEP sends rows that are quantised by blocks in half the bytes.
+    has_blocks = is_fp8 and method.weight_block_size is not None
+    is_quantised = is_batched or (exchange == "deepep_high_throughput" and has_blocks)
+    base = IsobitBatchedExperts if is_batched else IsobitExperts
+    members = {"run": run, "expects_unquantized_inputs": not is_quantised}
+    method.experts_cls = type(base.__name__, (base,), members)
     # For Triton's kernels, vLLM leaves the weights as the checkpoint has them.
     if is_fp8:
         method.fp8_backend = Fp8MoeBackend.TRITON

@@ -12,7 +12,7 @@ from isobit.ops._decode import (
 )
 from isobit.ops._gather import gather_rows, gather_spec_extras, scatter_rows
 from isobit.ops._linear import linear
-from isobit.ops._moe import fused_experts
+from isobit.ops._moe import fused_experts, fused_experts_workspace
 from isobit.ops._pad import pad, pad_stride
 from isobit.ops._route import route
 from isobit.ops._step import add_rms_norm_in_place, log_probs, rope_in_place, sample, write_cache
@@ -23,6 +23,7 @@ __all__ = [
     "add_rms_norm_in_place",
     "decode_attention",
     "fused_experts",
+    "fused_experts_workspace",
     "fused_gate_sigmoid_mul_add",
     "gather_rows",
     "gather_spec_extras",

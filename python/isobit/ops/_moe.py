@@ -10,12 +10,20 @@ from isobit import _core
 from isobit._dtypes import FLOATS, INDICES
 from isobit._frameworks import Tensor
 from isobit._options import Keywords, Value, name_in, to_words, values_of
-from isobit._planning import Call, Layout, dispatch
+from isobit._planning import Call, Layout, dispatch, prepare_all
 from isobit._tracing import is_traced, traced_ops
+from isobit.ops._moe_rows import (
+    BLOCK,
+    CODES,
+    FP8_RESULTS,
+    Rows,
+    checked_rows,
+    require_rank,
+    result_shape,
+    with_one_slot,
+)
 from isobit.ops._text import printed
 
-_CODES = ("e4m3", "e4m3fnuz")
-_BLOCK = 128
 _SCALES_BY_RANK = {1: _core.MoeScales.TENSOR, 2: _core.MoeScales.CHANNEL, 3: _core.MoeScales.BLOCK}
 
 # vLLM's names for an activation together with some of the layer's options.
@@ -30,8 +38,8 @@ def fused_experts(
     hidden_states: Tensor,
     w1: Tensor,
     w2: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
+    topk_weights: Tensor | None,
+    topk_ids: Tensor | None,
     *,
     activation: str | enum.Enum = "silu",
     apply_router_weight_on_input: bool = False,
@@ -43,6 +51,10 @@ def fused_experts(
     w2_scale: Tensor | None = None,
     block_shape: Sequence[int] | None = None,
     out: Tensor | None = None,
+    inplace: bool = False,
+    hidden_scale: Tensor | None = None,
+    expert_counts: Tensor | None = None,
+    workspace: Tensor | None = None,
     **options: float | str | None,
 ) -> Tensor:
     """For each token, the weighted sum of its experts' gated MLPs, in `out` if it is given.
@@ -55,30 +67,47 @@ def fused_experts(
 
     FP8 weights of [E, N, K] need scales: [E, ceil(N / 128), ceil(K / 128)] with
     `block_shape=[128, 128]`, and without it [E, N, 1] for each channel or [E] for each expert.
-    The inputs of both products are then quantised too, by token and 128 channels.
+    The inputs of both products are then quantised too, by token and 128 channels, unless
+    `hidden_states` is FP8 already, with a `hidden_scale` of [T, ceil(H / 128)].
+
+    `inplace` writes the result over `hidden_states`, and `combine=False` returns each slot's, as
+    [T, k, H]. With `layout="contiguous"` each row is a slot, and the ids are [T]. With
+    `layout="batched"` the rows are [E, M, H], and `expert_counts` takes the ids' place. Neither
+    writes the results of padding rows. `fused_experts_workspace` sizes a `workspace`.
     """
+    if inplace and out is not None:
+        Call("fused_experts").fail("inplace=True can't go with out")
     blocks = tuple(block_shape) if isinstance(block_shape, list) else block_shape
     rest, more = (apply_router_weight_on_input, global_num_experts, blocks), tuple(options.items())
     optional = (w1_scale, w2_scale, expert_map, w1_bias, w2_bias)
     tensors = (hidden_states, w1, w2, topk_weights, topk_ids, *optional)
     if not is_traced(hidden_states):
-        allocated = dispatch(plan_experts, (activation, *rest, more), *tensors, out)
-        return allocated[0] if out is None else out
-    arguments = (*tensors, name_in(activation), *rest, to_words(more))
+        settings = (activation, *rest, more, inplace)
+        allocated = dispatch(
+            plan_experts, settings, *tensors, hidden_scale, expert_counts, out, workspace
+        )
+        return allocated[0] if allocated else hidden_states if inplace else out
+    # A tracer plans the memory itself, so it has no use for the workspace.
+    arguments = (*tensors, name_in(activation), *rest, to_words(more), hidden_scale, expert_counts)
+    if inplace:
+        traced_ops().fused_experts_in_place(*arguments)
+        return hidden_states
     if out is None:
         return traced_ops().fused_experts(*arguments)
     traced_ops().fused_experts_out(out, *arguments)
     return out
 
 
-class _Layer(NamedTuple):
-    """In the order of the kernel's parameters."""
+def fused_experts_workspace(*arguments: Any, **keywords: Any) -> int:
+    """The bytes of workspace that this call of `fused_experts` needs. It only compiles."""
+    return prepare_all([functools.partial(fused_experts, *arguments, **keywords)])[0]
 
-    x: Layout
+
+class _Layer(NamedTuple):
+    """The experts' tensors, in the order of the kernel's parameters."""
+
     w1: Layout
     w2: Layout
-    weights: Layout
-    ids: Layout
     w1_scale: Layout | None
     w2_scale: Layout | None
     expert_map: Layout | None
@@ -86,26 +115,20 @@ class _Layer(NamedTuple):
     w2_bias: Layout | None
 
 
-def _check(call: Call, layer: _Layer, global_experts: int, options: dict[str, Value]) -> None:
-    x, w1, w2, weights, ids, _, _, expert_map, w1_bias, w2_bias = layer
-    for tensor, rank in ((x, 2), (w1, 3), (ids, 2), (expert_map, 1)):
-        if tensor and tensor.rank != rank:
-            call.fail(f"{tensor}, but must be {rank}D")
+def _check(
+    call: Call, layer: _Layer, x: Layout, global_experts: int, options: dict[str, Value]
+) -> None:
+    w1, w2, _, _, expert_map, w1_bias, w2_bias = layer
+    require_rank(call, expert_map, 1)
     # The order of a matrix's outputs and inputs.
     order = -1 if options.get("transposed") else 1
-    (tokens, hidden), experts, rows = x.shape, w1.shape[0], w1.shape[1:][::order][0]
+    hidden, experts, rows = x.shape[-1], w1.shape[0], w1.shape[1:][::order][0]
     inner, odd = divmod(rows, 2 if options.get("gated", True) else 1)
     if odd:
         call.fail(f"{w1}, but its gate and up rows must make an even number")
-    call.require_dtype(x, *FLOATS)
     call.require_shape(w1, (experts, *(rows, hidden)[::order]), x)
-    call.require_dtype(w1, x.dtype, *_CODES)
+    call.require_dtype(w1, x.dtype, *(() if x.dtype in CODES else CODES))
     call.require_like(w2, (experts, *(hidden, inner)[::order]), w1)
-    call.require_dtype(ids, *INDICES)
-    call.require_shape(ids, (tokens, ids.shape[1]), x)
-    call.require_shape(weights, ids.shape, ids)
-    for tensor in filter(None, (weights, w1_bias, w2_bias)):
-        call.require_dtype(tensor, *dict.fromkeys(("f32", x.dtype)))
     for bias, outputs, w in ((w1_bias, rows, w1), (w2_bias, hidden, w2)):
         if bias:
             call.require_shape(bias, (experts, outputs), w)
@@ -118,7 +141,7 @@ def _check(call: Call, layer: _Layer, global_experts: int, options: dict[str, Va
 
 def _block_counts(w: Layout) -> list[int]:
     experts, *matrix = w.shape
-    return [experts, *(-(-size // _BLOCK) for size in matrix)]
+    return [experts, *(-(-size // BLOCK) for size in matrix)]
 
 
 def _block_scale(call: Call, scale: Layout, w: Layout) -> Layout:
@@ -130,12 +153,12 @@ def _check_not_joined(call: Call, scale: Layout, w1: Layout) -> None:
     """Checkpoints scale gate and up apart, and those blocks are w1's only if none is partial."""
     experts, together, across = _block_counts(w1)
     width = w1.shape[1] // 2
-    apart = 2 * -(-width // _BLOCK)
-    if width % _BLOCK == 0 or scale.shape != (experts, apart, across):
+    apart = 2 * -(-width // BLOCK)
+    if width % BLOCK == 0 or scale.shape != (experts, apart, across):
         return
     problem = (
         f"the blocks of w1_scale must run over all {2 * width} rows of w1. As I = {width} is no "
-        f"multiple of {_BLOCK}, gate's and up's own scales can't be joined: pad the experts, or "
+        f"multiple of {BLOCK}, gate's and up's own scales can't be joined: pad the experts, or "
         "quantise w1 as one matrix"
     )
     if apart != together:
@@ -160,7 +183,7 @@ def _row_scale(call: Call, scale: Layout, w: Layout) -> Layout:
         blocks = _block_counts(w)
         call.fail(
             f"{scale.name} shape mismatch: it is {list(scale.shape)}, but must be [{experts}] or "
-            f"[{experts}, {rows}, 1], or {blocks} with block_shape=[{_BLOCK}, {_BLOCK}], as {w}"
+            f"[{experts}, {rows}, 1], or {blocks} with block_shape=[{BLOCK}, {BLOCK}], as {w}"
         )
     return scale.viewed(shapes[0], scale.strides[: len(shapes[0])])
 
@@ -170,7 +193,7 @@ def _with_scales(
 ) -> _Layer:
     """The layer with its scales checked, and seen as the kernel takes them."""
     first, second = layer.w1_scale, layer.w2_scale
-    if layer.w1.dtype not in _CODES:
+    if layer.w1.dtype not in CODES:
         if first or second or block_shape is not None:
             call.fail(f"w1_scale, w2_scale and block_shape are for FP8 weights, but {layer.w1}")
         return layer
@@ -178,8 +201,8 @@ def _with_scales(
         call.fail(f"{layer.w1}, and FP8 weights can't be transposed")
     if not first or not second:
         call.fail(f"{layer.w1}, so w1_scale and w2_scale are both needed")
-    if not isinstance(block_shape, tuple | None) or block_shape not in (None, (_BLOCK, _BLOCK)):
-        call.fail(f"block_shape is {block_shape!r}, not the list [{_BLOCK}, {_BLOCK}] or None")
+    if not isinstance(block_shape, tuple | None) or block_shape not in (None, (BLOCK, BLOCK)):
+        call.fail(f"block_shape is {block_shape!r}, not the list [{BLOCK}, {BLOCK}] or None")
     call.require_dtype(first, *FLOATS)
     call.require_dtype(second, first.dtype)
     if block_shape is not None and options.get("gated", True):
@@ -202,13 +225,18 @@ def _source(fields: tuple[Any, ...], more: tuple[tuple[str, Value], ...]) -> str
 
 
 def _kernel(
-    call: Call, layer: _Layer, activation: str, weight_on_input: bool, options: dict[str, Value]
+    call: Call,
+    layer: _Layer,
+    weights: Layout | None,
+    activation: str,
+    weight_on_input: bool,
+    options: dict[str, Value],
 ) -> _core.Kernel:
     scale = layer.w1_scale
     fields = (
         activation,
         bool(weight_on_input),
-        layer.weights.dtype,
+        weights.dtype if weights else "f32",
         layer.w1.dtype if scale else None,
         _SCALES_BY_RANK[scale.rank] if scale else _core.MoeScales.BLOCK,
         scale.dtype if scale else "f32",
@@ -227,32 +255,54 @@ def _split_activation(name: str) -> tuple[str, dict[str, Value]]:
     return _COMPOUND_ACTIVATIONS.get(name, (name, {}))
 
 
+def _implied(call: Call, rows: Rows, inplace: bool, options: dict[str, Value]) -> dict[str, Value]:
+    """The options that follow from which tensors are there."""
+    result = "out" if options.get("layout", "tokens") == "tokens" else "row_out"
+    implied: dict[str, Value] = {} if rows.weights else {"weighted": False}
+    implied |= {"hidden_scale": True} if rows.scale else {}
+    implied |= {result: "hidden_states"} if inplace else {}
+    for name in options.keys() & {"weighted", "row_out", "slot_out"}:
+        call.fail(f"{name} follows from the other arguments, and can't be set by name")
+    return implied
+
+
 def plan_experts(
-    settings: tuple[object, bool, int, object, Keywords], *values: Tensor | None
+    settings: tuple[object, bool, int, object, Keywords, bool], *values: Tensor | None
 ) -> _core.DispatchPlan:
-    given_activation, weight_on_input, global_experts, block_shape, keywords = settings
+    given_activation, weight_on_input, global_experts, block_shape, keywords, inplace = settings
     call = Call("fused_experts")
     try:
         activation, implied = _split_activation(name_in(given_activation))
         options = implied | values_of(keywords)
     except ValueError as error:
         call.fail(str(error))
-    layer = _Layer(
-        call.tensor("hidden_states", values[0]),
-        call.tensor("w1", values[1]),
-        call.tensor("w2", values[2]),
-        call.tensor("topk_weights", values[3]),
-        call.tensor("topk_ids", values[4]),
-        call.optional("w1_scale", values[5]),
-        call.optional("w2_scale", values[6]),
-        call.optional("expert_map", values[7]),
-        call.optional("w1_bias", values[8]),
-        call.optional("w2_bias", values[9]),
-    )
-    _check(call, layer, global_experts, options)
+    x = call.tensor("hidden_states", values[0], written=inplace)
+    w1, w2 = call.tensor("w1", values[1]), call.tensor("w2", values[2])
+    weights, ids = call.optional("topk_weights", values[3]), call.optional("topk_ids", values[4])
+    layer = _Layer(w1, w2, *map(call.optional, _Layer._fields[2:], values[5:10]))
+    scale = call.optional("hidden_scale", values[10])
+    counts = call.optional("expert_counts", values[11])
+    out = call.optional("out", values[12], written=True)
+    call.use_workspace(values[13])
+
+    layout = options.get("layout", "tokens")
+    require_rank(call, w1, 3)
+    rows = checked_rows(call, Rows(x, weights, ids, counts, scale), layout, w1)
+    _check(call, layer, x, global_experts, options)
     layer = _with_scales(call, layer, block_shape, options)
-    x = layer.x
-    out = call.optional("out", values[10], written=True) or call.allocate("out", x.shape, x)
-    call.require_like(out, x.shape, x)
-    kernel = _kernel(call, layer, activation, weight_on_input, options)
-    return call.plan(kernel, [*filter(None, layer), out])
+    shape = result_shape(x.shape, ids.shape if ids else (), options)
+    if inplace and (scale or shape != x.shape):
+        call.fail("inplace=True can't go with FP8 rows or combine=False")
+    out = x if inplace else out or call.allocate("out", shape, FP8_RESULTS if scale else x)
+    call.require_shape(out, shape, x)
+    call.require_dtype(out, *(FLOATS if scale else [x.dtype]))
+    for tensor in filter(None, (weights, layer.w1_bias, layer.w2_bias)):
+        call.require_dtype(tensor, *dict.fromkeys(("f32", out.dtype)))
+
+    options |= _implied(call, rows, inplace, options)
+    kernel = _kernel(call, layer, weights, activation, weight_on_input, options)
+    by_row = [*rows, None if inplace else out]
+    if layout == "contiguous":
+        by_row = [each and with_one_slot(each) for each in by_row]
+    arguments = [by_row[0], w1, w2, *by_row[1:4], *layer[2:], *by_row[4:]]
+    return call.plan(kernel, [*filter(None, arguments)])

@@ -4,11 +4,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from isobit._dtypes import BY_NAME
 from isobit._frameworks import Tensor
-from isobit._options import from_words
+from isobit._options import from_words, values_of
 from isobit._planning import dispatch
 from isobit._schemas import define, define_in_place
-from isobit.ops import _activations, _decode, _gather, _moe, _pad, _route
+from isobit.ops import _activations, _decode, _gather, _moe, _moe_rows, _pad, _route
 
 
 def _define_gated(name: str) -> None:
@@ -36,10 +37,20 @@ def _scatter(indices: Tensor, rows: Sequence[Tensor], buffers: Sequence[Tensor])
     _gather.launch_scatters(indices, list(zip(rows, buffers, strict=True)))
 
 
-def _experts(out: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
-    tensors, settings, (block_shape, *words) = arguments[:10], arguments[10:13], arguments[13:]
+def _experts(out: Tensor | None, *arguments: Any, inplace: bool = False) -> tuple[Tensor, ...]:
+    # PyTorch leaves out the last arguments where they have their defaults.
+    block_shape, words, scale, counts = (*arguments[13:], None, None, None)[:4]
     blocks = None if block_shape is None else tuple(block_shape)
-    return dispatch(_moe.plan_experts, (*settings, blocks, from_words(*words)), *tensors, out)
+    settings = (*arguments[10:13], blocks, from_words(words), inplace)
+    return dispatch(_moe.plan_experts, settings, *arguments[:10], scale, counts, out, None)
+
+
+def _fake_experts(x: Tensor, *rest: Any) -> Tensor:
+    ids, (words, scale) = rest[3], (*rest[13:], None, None)[:2]
+    options = values_of(from_words(words))
+    shape = _moe_rows.result_shape(x.shape, () if ids is None else ids.shape, options)
+    results = getattr(sys.modules["torch"], BY_NAME[_moe_rows.FP8_RESULTS].framework_name)
+    return x.new_empty(shape, dtype=x.dtype if scale is None else results)
 
 
 def _choose(logits: Tensor, bias: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
@@ -53,10 +64,11 @@ def _fake_route(logits: Tensor, _: Tensor | None, top_k: int, *rest: Any) -> tup
 
 
 _EXPERTS = (
-    "Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, "
+    "Tensor w1, Tensor w2, Tensor? topk_weights, Tensor? topk_ids, "
     "Tensor? w1_scale, Tensor? w2_scale, Tensor? expert_map, Tensor? w1_bias, Tensor? w2_bias, "
     "str activation, bool apply_router_weight_on_input, int global_num_experts, "
-    "int[]? block_shape, str[]? options=None"
+    "int[]? block_shape, str[]? options=None, Tensor? hidden_scale=None, "
+    "Tensor? expert_counts=None"
 )
 
 for _name in _activations.GATED:
@@ -82,11 +94,15 @@ define(
     lambda x, shape: x.new_empty(shape),
 )
 define(
-    f"fused_experts({_EXPERTS}) -> Tensor",
+    f"fused_experts(Tensor hidden_states, {_EXPERTS}) -> Tensor",
     lambda *arguments: _experts(None, *arguments)[0],
-    lambda hidden_states, *_: hidden_states.new_empty(hidden_states.shape),
+    _fake_experts,
 )
-define_in_place(f"fused_experts_out(Tensor(a!) out, {_EXPERTS})", _experts)
+define_in_place(f"fused_experts_out(Tensor(a!) out, Tensor hidden_states, {_EXPERTS})", _experts)
+define_in_place(
+    f"fused_experts_in_place(Tensor(a!) hidden_states, {_EXPERTS})",
+    lambda *arguments: _experts(None, *arguments, inplace=True),
+)
 define(
     "route(Tensor logits, Tensor? bias, int top_k, str scoring, bool renormalize, int groups, "
     "int top_groups, float scale, str[]? options=None) -> (Tensor, Tensor)",
