@@ -1,5 +1,6 @@
 // Weights that are a formula of codes, on each emulated main loop.
 #include "codegen/contraction.h"
+#include "support/environment.h"
 #include "tests/codegen/dot_calls.h"
 
 namespace isobit::testing::dots {
@@ -60,7 +61,7 @@ TEST_P(Formulas, AreOneLaunchWithNoTemporary) {
 TEST_P(Formulas, AgreeInEachLoop) {
   const auto number = std::ranges::find(kFormats, GetParam().name, &Format::name) - kFormats;
   const std::string text = gated(GetParam(), number % 2 == 1);
-  const Call call = call_of(text, GetParam(), "T=21 E=2 N=72 K=361");
+  const Call call = call_of(text, GetParam(), "T=13 E=2 N=72 K=297");
   const auto pick = [&](std::initializer_list<const char*> all) {
     return std::data(all)[number % all.size()];
   };
@@ -89,15 +90,25 @@ TEST(Formula, TakesAnyBytes) {
   }
 }
 
-TEST(Formula, ReadsAnyLayout) {
-  std::mt19937 random(1);
-  for (const Format& format : {kFormats[0], kFormats[1], kFormats[5]}) {
-    const std::string text = gated(format, false);
-    Call call = call_of(text, format, "T=5 E=2 N=20 K=136");
-    for (const char* name : {"w", "s", "w.headers", "w.escapes"}) {
-      call = call.with(static_cast<Placing>(random() % kPlacings), {name});
-    }
-    check("sm_90a", call, [&](const auto& offered) { return offered[random() % offered.size()]; });
+// ISOBIT_RANDOM_KERNELS sets how many cases it runs, and ISOBIT_RANDOM_SEED the first one's seed.
+TEST(Formula, AgreesAtRandomSizesLayoutsAndSchedules) {
+  const int64_t first = integer_variable("ISOBIT_RANDOM_SEED").value_or(0);
+  for (int64_t i = 0; i < integer_variable("ISOBIT_RANDOM_KERNELS").value_or(5); ++i) {
+    std::mt19937 random(first + i);
+    const Format& format = kFormats[random() % std::size(kFormats)];
+    const std::string text = gated(format, random() % 2 == 0);
+    const auto size = [&](int most) {
+      const int unit = 1 << random() % 2 * 3;
+      return (1 + random() % (most / unit)) * unit;
+    };
+    const std::array sizes{size(40), size(80), size(400)};
+    Call call =
+        call_of(text, format, fmt::format("E=2 T={} N={} K={}", sizes[0], sizes[1], sizes[2]));
+    call.options.seed = random();
+    scatter_layouts(call, {"x", "w", "s", "z", "w.headers", "w.escapes", "y"}, random);
+    SCOPED_TRACE(fmt::format("seed {}: {}", first + i, format.name));
+    check(random() % 6 == 0 ? "gfx90a" : "sm_90a", call,
+          [&](const auto& offered) { return offered[random() % offered.size()]; });
   }
 }
 
