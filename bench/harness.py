@@ -105,6 +105,7 @@ class Contender(Generic[Inputs]):
     prepare: Callable[[Inputs, Config], Callable[[], Any]]
     configs: Sequence[Config] = ({},)
     is_whole: bool = True  # If it does only part of the work, it is shown but is no one's rival.
+    compiles_itself: bool = False  # If so, it is left out when Triton's kernels are compiled ahead.
 
 
 @dataclass

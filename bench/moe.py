@@ -1,7 +1,7 @@
-"""The MoE layer beside vLLM's fused_moe_kernel and OpenAI's matmul_ogs, or in FP8, DeepGEMM.
+"""The MoE layer beside those peers of moe_peers.py and moe_fp8_peers.py that are installed.
 
-isobit's time includes its grouping; the peers' sorting is left out. In FP8 both isobit and vLLM
-quantise their activations, while DeepGEMM's time is that of its two GEMMs alone. Rows are named
+isobit's time includes its grouping; the peers' sorting is left out. In FP8 all quantise their
+activations but DeepGEMM, whose time is that of its two GEMMs alone. Rows are named
 like "qwen3-30b bf16 uniform T=64".
 """
 
@@ -68,7 +68,9 @@ class Cell:
 
     @property
     def peers(self) -> list[Contender[Batch]]:
-        return (moe_fp8_peers if self.dtype == "fp8" else moe_peers).peers(self.rows_per_expert)
+        if self.dtype == "fp8":
+            return moe_fp8_peers.peers(self.rows_per_expert)
+        return moe_peers.peers(self.rows_per_expert, DTYPES[self.dtype])
 
 
 def in_blocks(w: Tensor) -> Tensor:
@@ -220,7 +222,7 @@ def compile_peers(cells: list[Cell], best: harness.BestConfigs) -> None:
     with precompile.in_parallel():
         for cell in cells:
             batch = layer_of(cell.model, cell.dtype).batch(cell.tokens, cell.routing)
-            for peer in filter(lambda each: each.is_whole, cell.peers):
+            for peer in filter(lambda each: each.is_whole and not each.compiles_itself, cell.peers):
                 for config in best.candidates(cell.name, peer):
                     try:
                         peer.prepare(batch, config)()

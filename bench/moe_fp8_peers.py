@@ -1,6 +1,7 @@
-"""vLLM's block-FP8 layer with its sorting done beforehand, and DeepGEMM's two grouped GEMMs alone.
+"""vLLM's and Humming's block-FP8 layers, already sorted, and DeepGEMM's two grouped GEMMs alone.
 
-They are the packages `vllm_moe` and `deep_gemm` of huggingface/kernels-community.
+They are the packages `vllm_moe` and `deep_gemm` of huggingface/kernels-community, and PyPI's
+`humming-kernels` 0.1.21.
 """
 
 import functools
@@ -18,6 +19,7 @@ from moe_peers import (
     BLOCK,
     VLLM_KEYS,
     Batch,
+    Weights,
     align_to_blocks,
     installed,
     vllm_activation,
@@ -41,6 +43,7 @@ _VLLM_TILES = [
 ]
 # The blocks that an H100 runs at once. vLLM's Triton quantiser starts one for each 128 values.
 _ONE_WAVE = 132 * 32
+_E4M3 = "float8e4m3"  # As Humming spells it.
 
 
 def peers(rows_per_expert: float) -> list[Contender[Batch]]:
@@ -54,6 +57,10 @@ def peers(rows_per_expert: float) -> list[Contender[Batch]]:
         prepare = functools.partial(_deep_gemm, deep_gemm)
         layout = {"masked": rows_per_expert < 64}
         found.append(Contender("DeepGEMM", prepare, [layout], is_whole=False))
+    if installed("humming.layer"):
+        # Its products take bf16 rows, or quantise them by token or by block.
+        groups = [{"dtype": "bfloat16"}, *({"dtype": _E4M3, "group_size": n} for n in (0, BLOCK))]
+        found.append(Contender("Humming", _humming, groups, compiles_itself=True))
     return found
 
 
@@ -137,5 +144,51 @@ def _deep_gemm(deep_gemm: ModuleType, batch: Batch, config: Config) -> Callable[
         first()
         second()
         return finish
+
+    return call
+
+
+@functools.lru_cache(maxsize=3)
+def _humming_layers(weights: Weights, **inputs: Any) -> list[Any]:
+    from humming.layer import HummingLayer
+
+    layers = []
+    for w, scale in zip((weights.w1, weights.w2), weights.scales, strict=True):
+        experts, outputs, depth = w.shape
+        stored = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
+        layer = HummingLayer(
+            outputs, depth, stored, dict(inputs), num_experts=experts, torch_dtype=torch.bfloat16
+        ).cuda()
+        layer.load_from_tensors({"weight": w, "weight_scale_inv": scale})
+        layer.transform()
+        layers.append(layer)
+    return layers
+
+
+def _humming(batch: Batch, config: Config) -> Callable[[], Tensor]:
+    """Its indexed products, under the tiles that its own heuristics choose."""
+    from humming.tune import get_heuristics_config
+
+    slots, top_k = batch.topk_ids.numel(), batch.topk_ids.shape[1]
+
+    def prepare_gemm(layer: Any, slots_per_row: int) -> Callable[[Tensor], Tensor]:
+        table = get_heuristics_config(layer.humming_config, gemm_type="indexed")
+        tile = next(each["block_shape"] for low, high, each in table if low < slots <= high)
+        names = ("sorted_ids", "expert_ids", "num_tokens_padded")
+        return functools.partial(
+            layer,
+            **dict(zip(names, align_to_blocks(batch, tile[0]), strict=True)),
+            top_k=slots_per_row,
+            valid_shape_m=slots,
+            compute_config=json.dumps({"gemm_type": "indexed"}),
+            tuning_config=json.dumps(table),
+        )
+
+    first, second = map(prepare_gemm, _humming_layers(batch.weights, **config), (top_k, 1))
+    places = torch.arange(slots, device=batch.x.device)
+
+    def call() -> Tensor:
+        parts = second(vllm_activation(first(batch.x).view(slots, -1)))
+        return triton_peers.weigh_slots(parts.view(slots, -1), places, batch.topk_weights)
 
     return call

@@ -1,6 +1,7 @@
-"""vLLM's fused_moe_kernel and OpenAI's matmul_ogs, with their sorting done beforehand.
+"""The peers of the 16-bit MoE layer, with their sorting done beforehand.
 
-They are the packages `vllm_moe` and `gpt_oss_triton_kernels` of huggingface/kernels-community.
+vLLM's fused_moe_kernel and OpenAI's matmul_ogs are the packages `vllm_moe` and
+`gpt_oss_triton_kernels` of huggingface/kernels-community. SonicMoE is PyPI's `sonic-moe` 0.1.2.
 """
 
 import functools
@@ -19,7 +20,7 @@ Tensor = torch.Tensor
 BLOCK = 128  # Of FP8 scales.
 
 
-@dataclass
+@dataclass(eq=False)
 class Weights:
     w1: Tensor
     w2: Tensor
@@ -60,7 +61,7 @@ def installed(name: str) -> ModuleType | None:
         return None
 
 
-def peers(rows_per_expert: float) -> list[Contender[Batch]]:
+def peers(rows_per_expert: float, dtype: torch.dtype) -> list[Contender[Batch]]:
     """The peers that are installed, each with the configurations worth trying at this size."""
     found = []
     if vllm := installed("vllm_moe.fused_moe"):
@@ -73,6 +74,10 @@ def peers(rows_per_expert: float) -> list[Contender[Batch]]:
         found.append(
             Contender("matmul_ogs", functools.partial(_ogs, ogs), _ogs_configs(rows_per_expert))
         )
+    if sonic := installed("sonicmoe.functional"):
+        found.append(Contender("SonicMoE", functools.partial(_sonic, sonic), compiles_itself=True))
+    if dtype == torch.bfloat16:
+        found.append(Contender("grouped_mm", _grouped_mm))
     return found
 
 
@@ -180,5 +185,36 @@ def _ogs(ogs: ModuleType, batch: Batch, config: Config) -> Callable[[], Tensor]:
         act = matmul.matmul_ogs(batch.x, w1, None, data, gather, fused_activation=swiglu)
         out: Tensor = matmul.matmul_ogs(act, w2, None, data, scatter_indx=scatter, gammas=gammas)
         return out
+
+    return call
+
+
+def _sonic(sonic: ModuleType, batch: Batch, _: Config) -> Callable[[], Tensor]:
+    """The two steps of its layer, whose public functions would also sort. It tunes itself."""
+    tokens, top_k = batch.topk_ids.shape
+    order, inverse = batch.order.int(), batch.order.argsort().int()
+    starts = torch.nn.functional.pad(batch.counts.cumsum(0), (1, 0)).int()
+    routing = (top_k, order // top_k, order, inverse, None, False, sonic.ActivationType.SWIGLU)
+    w1, w2 = (w.permute(1, 2, 0) for w in (batch.weights.w1_interleaved, batch.weights.w2))
+
+    def call() -> Tensor:
+        act, _ = sonic._UpProjection.apply(batch.x, w1, None, starts, len(order), *routing, True)
+        out: Tensor = sonic._DownProjection.apply(
+            act, None, w2, None, batch.topk_weights, starts, tokens, *routing
+        )
+        return out
+
+    return call
+
+
+def _grouped_mm(batch: Batch, _: Config) -> Callable[[], Tensor]:
+    x, w1, w2, topk_weights, topk_ids = batch.arguments
+    tokens, places = batch.order // topk_ids.shape[1], batch.order.argsort()
+    ends = batch.counts.cumsum(0).int()
+
+    def call() -> Tensor:
+        act = vllm_activation(torch._grouped_mm(x.index_select(0, tokens), w1.mT, ends))
+        parts = torch._grouped_mm(act, w2.mT, ends)
+        return triton_peers.weigh_slots(parts, places, topk_weights)
 
     return call

@@ -112,6 +112,26 @@ def sum_slots(parts: Tensor, out: Tensor) -> Tensor:
 
 
 @triton.jit
+def _weigh_slots(parts, places, weights, out, width, SLOTS: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < width
+    total = tl.zeros([BLOCK], tl.float32)
+    for slot in tl.static_range(SLOTS):
+        part = tl.load(parts + tl.load(places + row * SLOTS + slot) * width + column, mask=inside)
+        total += tl.load(weights + row * SLOTS + slot) * part.to(tl.float32)
+    tl.store(out + row * width + column, total, mask=inside)
+
+
+def weigh_slots(parts: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    """Each token's weighted sum of its slots, whose results are at these places in `parts`."""
+    (rows, slots), width = weights.shape, parts.shape[1]
+    out = parts.new_empty(rows, width)
+    _weigh_slots[rows, triton.cdiv(width, 1024)](parts, places, weights, out, width, slots, 1024)
+    return out
+
+
+@triton.jit
 def _quantise(x, codes, scales, groups, GROUP: tl.constexpr, GROUPS: tl.constexpr):
     group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
     at = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
