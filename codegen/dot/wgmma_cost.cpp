@@ -112,8 +112,8 @@ class Model {
       if (gemm_.folds()) return size + kFoldRows * tiles;
       return std::max(size + (knobs_.unit / 2.0 + kSpareRows) * tiles, kLeastRows * tiles);
     });
-    const double time =
-        lines_ * line_bytes_ * width / 2 / kMatrixProducts * factor_if(lines_ < 256, kNarrowStrip);
+    const double time = lines_ * line_bytes_ * width / 2 / kMatrixProducts *
+                        factor_if(lines_ < 256 && !knobs_.turns, kNarrowStrip);
     if (gemm_.computes_weights()) {
       const double computing =
           lines_ * steps_ * knobs_.depth * traffic_.weight_operations / kLaneOperations;
@@ -136,7 +136,8 @@ class Model {
                             factor_if(knobs_.quantize, kQuantized);
     const double waits = steps_ * std::max(kMemoryLatency / (budget_.buffers - knobs_.batch),
                                            share_if(gemm_.folds(), kFoldTime / knobs_.batch));
-    return overlapped(overlapped(matrix_time(), cache) + epilogue / blocks,
+    const double products = overlapped(matrix_time(), cache);
+    return overlapped(knobs_.turns ? overlapped(products, epilogue) : products + epilogue / blocks,
                       overlapped(waits, kScoutTime / span_) / blocks) *
            factor_if(budget_.buffers < kLongRing, kShortRingWaits);
   }
@@ -180,7 +181,7 @@ bool is_sensible(const Needs& needs, const Traffic& traffic, const Knobs& knobs)
   if (knobs.spool > 32 || (knobs.spool && (!is_short || knobs.rows > 64))) return false;
   if (knobs.batch > 1 && (!gemm.folds() || knobs.rows > 32)) return false;
   if (knobs.unit == 8 && knobs.rows <= 64) return false;
-  if (knobs.flip && traffic.typical_rows() < kManyRows) return false;
+  if ((knobs.flip || knobs.turns) && traffic.typical_rows() < kManyRows) return false;
   if (knobs.box && traffic.rows <= 16) return false;
   if (knobs.scan && traffic.rows > kMostScannedRows) return false;
   if (knobs.cluster > 1 && traffic.group_sizes.back() <= 8) return false;
@@ -197,9 +198,10 @@ std::vector<Candidate> promising(const Needs& needs, const Traffic& traffic, Sho
   knob_table().for_each_where(is_wanted, [&](const Knobs& knobs) {
     const bool has_fine_unit = knobs.rows > 64 && !knobs.flip && !needs.gemm.computes_weights();
     if (has_fine_unit != (knobs.unit == 8) || !is_legal(needs, knobs)) return;
-    (knobs.flip || knobs.box ? untried : shortlist)
+    (knobs.flip || knobs.box || knobs.turns ? untried : shortlist)
         .offer({knobs.consumers * knobs.blocks, knobs.strip(), knobs.cluster,
-                knobs.claim + 2 * knobs.scan, knobs.quantize, knobs.span > 1, knobs.batch > 2},
+                knobs.claim + 2 * knobs.scan, knobs.quantize, knobs.span > 1, knobs.batch > 2,
+                knobs.turns},
                Model(needs, traffic, knobs).time(), [&] { return knob_table().print(knobs); });
   });
   const bool has_rival = needs.gemm.dtype != DType::E4M3;

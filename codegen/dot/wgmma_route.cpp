@@ -85,6 +85,7 @@ TemplateLaunch describe_launch(const Needs& needs, const Knobs& knobs) {
   launch.constant("kTickets", budget.tickets);
   launch.constant("kProducerRegisters", budget.producer_registers);
   launch.constant("kConsumerRegisters", budget.consumer_registers);
+  launch.flag("kTakesTurns", knobs.turns != 0);
   launch.flag("kClaims", knobs.claim && !gemm.grouping.is_dense());
 
   if (knobs.flip) {

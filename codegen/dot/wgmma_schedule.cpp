@@ -46,7 +46,8 @@ const KnobTable<Knobs>& knob_table() {
                 {"span", &Knobs::span, {1, 2, 4, 8}},
                 {"evict", &Knobs::evict, {0, 1}},
                 {"flip", &Knobs::flip, {0, 1}, true},
-                {"box", &Knobs::box, {0, 1}, true}});
+                {"box", &Knobs::box, {0, 1}, true},
+                {"turns", &Knobs::turns, {0, 1}, true}});
   return table;
 }
 
@@ -71,7 +72,7 @@ Needs::Needs(const Gemm& gemm)
 Budget::Budget(const Needs& needs, const Knobs& knobs) {
   // A ticket lasts until its results are stored, which a short tile's successors mustn't wait for.
   const bool is_short = needs.gemm.program.constant(needs.gemm.depth).value_or(0) <= 1024;
-  tickets = knobs.rows <= 64 || (knobs.spool && is_short) ? 4 : 3;
+  tickets = knobs.rows <= 64 || knobs.turns || (knobs.spool && is_short) ? 4 : 3;
   fits = divide_memory(needs, knobs) && divide_registers(needs, knobs);
 }
 
@@ -96,7 +97,9 @@ bool Budget::divide_memory(const Needs& needs, const Knobs& knobs) {
   if (gemm.computes_weights()) {
     weights =
         static_cast<int>(round_up(lines * needs.streams.line_bytes(knobs.depth), kSwizzleBytes));
-    if (gemm.output_is_aligned()) fixed += std::min(knobs.rows, kStagedRows) * knobs.strip() * 2;
+  }
+  if ((gemm.computes_weights() || knobs.turns) && gemm.output_is_aligned()) {
+    fixed += knobs.consumers * std::min(knobs.rows, kStagedRows) * knobs.slices * 64 * 2;
   }
   if (knobs.flip) fixed += knobs.rows * kFlippedRoom;
   const int buffer = weights + knobs.rows * line + kBarrierPair;
@@ -165,6 +168,8 @@ bool is_legal(const Needs& needs, const Knobs& knobs) {
     return false;
   if (knobs.scan && (gemm.grouping.is_dense() || knobs.cluster > 1 || knobs.claim)) return false;
   if (needs.plain_loads && knobs.cluster > 1) return false;
+  if (knobs.turns && (knobs.consumers != 2 || gemm.folds() || knobs.spool || knobs.quantize))
+    return false;
   // The spool needs the rows past a tile's last to repeat it, and in a box they don't.
   if (knobs.box && (!needs.can_box || knobs.spool)) return false;
   if (knobs.flip &&

@@ -27,9 +27,10 @@ struct Knobs {
   int evict = 0;      // Weights are the first to leave L2.
   int flip = 0;       // Rows take the instruction's fixed side, and a slice is 128 columns of all.
   int box = 0;        // The copy engine brings the rows too.
+  int turns = 0;      // Two consumers take whole strips in turn.
 
   int threads() const { return (consumers + 1) * 128; }
-  int strip() const { return flip ? slices * 128 : consumers * slices * 64; }
+  int strip() const { return slices * (flip ? 128 : turns ? 64 : consumers * 64); }
   int row_unit() const { return flip ? 64 : unit; }
   // Small tiles only stream their weights, which is faster if the blocks always share them.
   int apart_rows() const { return cluster > 1 && rows >= 96 ? rows : 0; }

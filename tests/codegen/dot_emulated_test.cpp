@@ -219,5 +219,12 @@ TEST(EmulatedDot, RandomCallsUnderOfferedSchedules) {
   }
 }
 
+TEST(EmulatedDot, TakesDenseRowsByTheCopyEngine) {
+  for (const char* schedule :
+       {"wgmma box=1 rows=48 depth=128 span=2", "wgmma box=1 rows=16 cluster=2"}) {
+    check("sm_90a", {"gemm", "M=70 N=136 K=200 F=bf16"}, schedule);
+  }
+}
+
 }  // namespace
 }  // namespace isobit::testing::dots

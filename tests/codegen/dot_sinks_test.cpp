@@ -75,5 +75,13 @@ kernel combined(x: bf16[dyn T, K], w: bf16[3, N, K], id: index[T, S]) -> (y: f32
   }
 }
 
+TEST(Sinks, OverlapTheNextProductsWhenConsumersTakeTurns) {
+  check("sm_90a", {"gemm", "M=70 N=328 K=904 F=bf16"}, "wgmma turns=1 rows=32 box=1");
+  Call layer{"moe", "T=40 E=2 S=2 H=328 I=128 F=f16"};
+  layer.options.index_limit = 2;
+  check("sm_90a", layer,
+        "wgmma turns=1 rows=16 cluster=2 claim=1 | wgmma turns=1 rows=48 slices=2 span=4");
+}
+
 }  // namespace
 }  // namespace isobit::testing::dots

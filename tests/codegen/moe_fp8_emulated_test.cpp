@@ -50,14 +50,6 @@ TEST(EmulatedFp8Layer, FlipsItsOperands) {
         "wgmma flip=1 rows=64 consumers=1 depth=128 | wgmma flip=1 depth=128 claim=1");
 }
 
-TEST(EmulatedDenseProduct, TakesItsRowsByTheCopyEngine) {
-  for (const char* schedule :
-       {"wgmma box=1 rows=48 depth=128 span=2", "wgmma box=1 rows=16 cluster=2",
-        "wgmma box=1 rows=32 consumers=1 blocks=2"}) {
-    check("sm_90a", {"gemm", "M=70 N=136 K=200 F=bf16"}, schedule);
-  }
-}
-
 TEST(EmulatedFp8Layer, SeveralStepsAtOnce) {
   check("sm_90a", layer(5, 3, 2, 1024, 720),
         "wgmma rows=16 depth=128 consumers=1 batch=4 | wgmma rows=32 depth=128 batch=2 spool=32");

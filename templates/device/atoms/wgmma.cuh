@@ -34,7 +34,9 @@ class WgmmaAtom {
   DEVICE int wave() const { return wave_; }
   DEVICE int consumer() const { return wave_ / kGroupWaves; }
   // Columns count from the start of the strip.
-  DEVICE int first_column() const { return consumer() * Config::kSlices * kSliceLines; }
+  DEVICE int first_column() const {
+    return (Config::kTakesTurns ? 0 : consumer()) * Config::kSlices * kSliceLines;
+  }
   // Which of the consumer's runs of lines this lane's `own_line` of a slice is in.
   DEVICE int run(int slice, int own_line) const {
     return (slice * kGroupWaves + wave_ % kGroupWaves) * Fragment::kOwnLines + own_line;

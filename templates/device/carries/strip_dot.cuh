@@ -37,6 +37,7 @@ class StripDot {
       }
       previous = intake.at.slot;
     }
+    intake.end_turn();
     wait_for_multiplies<0>();
 #pragma unroll
     for (int part = 0; part < Atom::kParts; ++part) Atom::template pin_sums<kWidth>(sums[part]);

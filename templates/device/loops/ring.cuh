@@ -15,6 +15,11 @@ struct Cursor {
       lap ^= 1;
     }
   }
+
+  DEVICE void skip(int slots) {
+    lap ^= u32(slot + slots) / kCount % 2;
+    slot = u32(slot + slots) % kCount;
+  }
 };
 
 template <typename Slot, int kCount>

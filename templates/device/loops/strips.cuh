@@ -101,11 +101,33 @@ DEVICE void fence_inputs() {
   if constexpr (!Config::kBoxesInputs) fence_shared_memory();
 }
 
+// Keeps two consumers' strips in order. A barrier tells only the parity of its phase, so a consumer
+// may not wait for a buffer until the other has seen all the earlier ones.
+struct Turns {
+  Barrier ready[2];
+
+  DEVICE void init() {
+    for (Barrier& barrier : ready) init_barrier(&barrier, kGroupThreads);
+  }
+
+  // Returns the barrier that hands the turn on. The first consumer's first turn needs none.
+  DEVICE Barrier* take(Cursor<2> turn) {
+    wait_for_phase(&ready[turn.slot], turn.slot == 0 ? turn.lap ^ 1 : turn.lap);
+    return &ready[turn.slot ^ 1];
+  }
+};
+
 // A consumer wave's place in the ring of buffers.
 template <typename Config>
 struct Intake {
   Buffers<Config>& buffers;
   Cursor<Config::kBuffers> at;
+  Barrier* next_turn = nullptr;
+
+  // Once all of a strip's products are under way.
+  DEVICE void end_turn() const {
+    if constexpr (Config::kTakesTurns) arrive(next_turn);
+  }
 
   // Weights may come from any block of the cluster, so all of them are told.
   DEVICE void release(int slot) const {

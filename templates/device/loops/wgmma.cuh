@@ -6,7 +6,8 @@
 //   waves 2, 3  run the inputs' feed
 //   the others  Config::kConsumers warpgroups, which multiply and give the sink their own columns
 //
-// A sink that needs a wave takes wave 1, and then wave 2 starts the weights as well.
+// A sink that needs a wave takes wave 1, and then wave 2 starts the weights as well. With
+// Config::kTakesTurns each consumer has every other strip whole, and stores it during the next.
 #pragma once
 
 #include "loops/scout.cuh"
@@ -28,6 +29,7 @@ class WgmmaLoop {
     typename Sink::Shared sink;
     typename Carry::Shared carry;
     Tickets<Config> tickets;
+    Turns turns;
     int members[Config::Walk::kMembers];
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes);
@@ -66,8 +68,10 @@ class WgmmaLoop {
 
  private:
   DEVICE static void prepare(const Product& product, Shared& shared) {
-    shared.buffers.init(kWeightThreads + kGatherThreads,
-                        Config::kConsumers * kGroupWaves * Config::kCluster);
+    shared.buffers.init(
+        kWeightThreads + kGatherThreads,
+        (Config::kTakesTurns ? 1 : Config::kConsumers) * kGroupWaves * Config::kCluster);
+    if constexpr (Config::kTakesTurns) shared.turns.init();
     shared.tickets.init(kWave, (Sink::kHasWave ? kWave : kWeightThreads) + kGatherThreads +
                                    Config::kConsumers * kGroupThreads);
     shared.carry.init();
@@ -152,7 +156,14 @@ class WgmmaLoop {
 
   DEVICE static void consume(const Product& product, Shared& shared, const Atom& atom) {
     Consumer own{{shared.buffers}};
+    Cursor<2> turn;
     for_each_strip<Config>(product, shared.tickets, [&](const Strip<Config>& strip) {
+      if constexpr (Config::kTakesTurns) {
+        const Cursor<2> now = turn;
+        turn.advance();
+        if (now.slot != atom.consumer()) return own.intake.at.skip(strip_steps<Config>(product));
+        own.intake.next_turn = shared.turns.take(now);
+      }
       const int rows = strip.rows();
       const int last =
           own.multiply(product, atom, shared, {strip.ticket.tile.group, strip.column(), rows});

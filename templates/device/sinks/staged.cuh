@@ -1,6 +1,7 @@
 // The usual sink of a persistent block, for aligned 16-bit outputs. Each consumer stages results
-// where its own weights were in the last buffer, and then stores whole pieces. Computed weights
-// leave too little room there, so their results get some of their own.
+// where its own weights were in the last buffer, and then stores whole pieces. It has room of its
+// own instead if its weights are computed, and so are too small, or if the other needs the buffer
+// next.
 #pragma once
 
 #include "sinks/chunks.cuh"
@@ -11,7 +12,7 @@ struct Staging {
   static constexpr int kRows = 64;
   static constexpr int kRowPieces = StripResults<Config>::kRowPieces;
 
-  static constexpr bool kBorrowsBuffer = !Config::Product::kComputesWeights;
+  static constexpr bool kBorrowsBuffer = !Config::Product::kComputesWeights && !Config::kTakesTurns;
   static constexpr bool kHasWave = false;
   static constexpr int kOwnPieces = minimum(kRows, Config::kRows) * kRowPieces;
   template <bool kHasRoom, typename = void>
