@@ -4,10 +4,11 @@
 
 option(ISOBIT_UNITY "Compile each folder as one file: quicker at first, slower after an edit" OFF)
 
-# These folders read files and arrange the work of others. They are not on the path of a repeated
-# call, of the reference or of the compiler, so optimising them fully would only take time.
-set(isobit_cold_folders cache codegen/toolchains dashboard models tuner tuner/cases tuner/search
-                        tuner/sweeps)
+# These folders read files, arrange the work of others, or prepare a kernel for LLVM and NVRTC, which
+# take far longer. They are not on the path of a repeated call or of the reference, so optimising
+# them fully would only take time.
+set(isobit_cold_folders cache codegen/dot codegen/map codegen/plan codegen/toolchains dashboard
+                        models tuner tuner/cases tuner/search tuner/sweeps)
 
 # isobit_unite(TARGET SOURCE...) groups the sources by folder. CMake leaves out any source that has
 # compile options of its own, or SKIP_UNITY_BUILD_INCLUSION.
