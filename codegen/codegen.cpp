@@ -10,7 +10,9 @@
 namespace isobit::codegen {
 namespace {
 
-auto all_routes() { return std::array{&map_route(), &mma_route(), &wgmma_route(), &mfma_route()}; }
+auto all_routes() {
+  return std::array{&map_route(), &mma_route(), &wgmma_route(), &mfma_route(), &attention_route()};
+}
 
 const Route* find_route(std::string_view name) {
   for (const Route* route : all_routes()) {

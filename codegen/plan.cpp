@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "codegen/attention/recogniser.h"
 #include "codegen/plan/graph.h"
+#include "codegen/plan/loops.h"
 #include "codegen/plan/passes.h"
 #include "codegen/plan/recogniser.h"
 #include "codegen/plan/sinks.h"
@@ -19,19 +21,25 @@ using language::Type;
 
 NodeId sum_of_products(Program& program, NodeId dot) {
   language::Node node = program[dot];
+  const std::vector<NodeId> written = node.operands;
+  node.operands.resize(2);
   for (NodeId& factor : node.operands) {
     factor = program.add(
         {.op = Op::Widen, .type = {Type::Float}, .operands = {factor}, .span = node.span});
   }
   node.op = Op::Sum;
   node.operands = {program.boolean(true), program.apply(Op::Mul, node.operands)};
-  return program.add(std::move(node));
+  const NodeId sum = program.add(std::move(node));
+  return written.size() > 2 ? program.apply(Op::Add, {sum, written[2]}) : sum;
 }
 
-void lower_portable_dots(Program& program, MatrixUnit unit) {
+enum class Dots { Chained, All };
+
+void lower_portable_dots(Program& program, MatrixUnit unit, Dots which) {
   for (Store& store : program.stores) {
     store = plan::rewrite(program, store, [&](NodeId, NodeId id) {
       if (program[id].op != Op::Dot) return id;
+      if (which == Dots::Chained && !plan::is_chained_dot(program, id)) return id;
       return plan::is_portable(program, id, unit) ? sum_of_products(program, id) : id;
     });
   }
@@ -66,6 +74,7 @@ Stage next_stage(const Program& program, const std::vector<Store>& waiting) {
   Stage maps;
   for (const Store& store : waiting) {
     if (!is_ready(program, store, waiting)) continue;
+    if (plan::has_chained_dot(program, store)) return {Stage::Loop, {store}};
     if (plan::has_dot(program, store)) return {Stage::Dot, {store}};
     maps.stores.push_back(store);
   }
@@ -116,20 +125,23 @@ Plan make_plan(Program program, MatrixUnit unit) {
   plan::resolve_lets(program, notes);
   // Inlining has put indices inside one another.
   plan::spell_indices_alike(program);
+  lower_portable_dots(program, unit, Dots::Chained);
   plan::unmask_block_dots(program);
   plan::note_unfused_folds(program, notes);
   plan::split_stores(program, unit, notes);
   plan::stage_updates(program);
   program.stores = in_order(form_stages(program));
   plan::restrict_temporaries(program);
-  lower_portable_dots(program, unit);
+  lower_portable_dots(program, unit, Dots::All);
   drop_decoding_marks(program);
+  plan::spell_out_exp2(program);
   plan::check_moved_loads(program);
   std::vector<Stage> stages = form_stages(program);
   program.stores = in_order(stages);
   Plan plan{std::move(program), std::move(stages), std::move(notes)};
   for (int stage = 0; stage < std::ssize(plan.stages); ++stage) {
     if (plan.stages[stage].kind == Stage::Dot) add_contraction(plan, stage);
+    if (plan.stages[stage].kind == Stage::Loop) attention::recognise(plan, stage);
   }
   return plan;
 }

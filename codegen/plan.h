@@ -12,6 +12,7 @@
 
 namespace isobit::codegen {
 
+struct Attention;
 struct Contraction;
 
 struct Stage {
@@ -24,12 +25,15 @@ struct Stage {
     // temporary's store may that condition vary along a row, and the elements that it excludes
     // there may be written too.
     Dot,
+    // One store that has a Dot inside a Loop, or one that goes on from a value.
+    Loop,
   } kind = Map;
   std::vector<language::Store> stores;
 
-  // Of a Dot stage. One that no matrix unit can run has a refusal instead, which is an error only
-  // once code is asked for.
+  // Of a Dot stage and of a Loop stage. One that no matrix unit can run has a refusal instead,
+  // which is an error only once code is asked for.
   std::shared_ptr<const Contraction> contraction;
+  std::shared_ptr<const Attention> attention;
   struct {
     language::Span span;
     std::string cause;

@@ -39,9 +39,10 @@ class Route {
                        Notes& /*notes*/) const {}
 };
 
-const Route& map_route();    // Map stages on every target, through MLIR.
-const Route& mma_route();    // Dot stages from sm_80 on.
-const Route& wgmma_route();  // Dot stages on sm_90a.
-const Route& mfma_route();   // Dot stages on gfx90a and gfx942.
+const Route& map_route();        // Map stages on every target, through MLIR.
+const Route& mma_route();        // Dot stages from sm_80 on.
+const Route& wgmma_route();      // Dot stages on sm_90a.
+const Route& mfma_route();       // Dot stages on gfx90a and gfx942.
+const Route& attention_route();  // Loop stages on every matrix unit.
 
 }  // namespace isobit::codegen

@@ -14,10 +14,10 @@ struct Builtin {
   size_t arity;
 };
 
-inline constexpr Builtin kBuiltins[] = {{"abs", Op::Abs, 1},  {"bits", Op::Bits, 1},
-                                        {"fma", Op::Fma, 3},  {"from_bits", Op::FromBits, 1},
-                                        {"max", Op::Max, 2},  {"min", Op::Min, 2},
-                                        {"sqrt", Op::Sqrt, 1}};
+inline constexpr Builtin kBuiltins[] = {{"abs", Op::Abs, 1},   {"bits", Op::Bits, 1},
+                                        {"fma", Op::Fma, 3},   {"from_bits", Op::FromBits, 1},
+                                        {"max", Op::Max, 2},   {"min", Op::Min, 2},
+                                        {"sqrt", Op::Sqrt, 1}, {"exp2_bf16", Op::Exp2, 1}};
 
 constexpr const Builtin* find_builtin(std::string_view name) {
   for (const Builtin& builtin : kBuiltins) {

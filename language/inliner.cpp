@@ -26,7 +26,8 @@ size_t parts_of(const Expr& expr) {
 }
 
 bool reduces(const Expr& expr) {
-  return expr.kind == Expr::Reduce || std::ranges::any_of(expr.operands, reduces);
+  return expr.kind == Expr::Reduce || expr.kind == Expr::Block ||
+         std::ranges::any_of(expr.operands, reduces);
 }
 
 bool is_decided(const Expr& expr) { return expr.kind == Expr::Bool && expr.is_chosen; }
@@ -187,6 +188,7 @@ Expr Inliner::dispatch(const Expr& expr, const Scope& scope) {
     case Expr::Unary: case Expr::Binary: return operation(expr, scope);
     case Expr::If: return conditional(expr, scope);
     case Expr::Reduce: return reduction(expr, scope);
+    case Expr::Block: return block(expr, scope);
     default: return copy(expr, scope);
   }
   // clang-format on
@@ -263,6 +265,7 @@ Expr Inliner::reduction(const Expr& expr, const Scope& scope) {
   std::vector<Expr> parts(written.size());
   const bool has_rank = expr.text == "top";
   parts[Expr::Extent] = expand(written[Expr::Extent], scope);
+  parts[Expr::Start] = expand(written[Expr::Start], scope);
   if (has_rank) parts[Expr::Rank] = expand(written[Expr::Rank], scope);
 
   Scope inner = scope.inner();
@@ -404,9 +407,13 @@ Inliner::Meaning Inliner::local(const LetSyntax& let, const Scope& scope) {
           .arity = let.parameters.size()};
 }
 
-// A reduction is named too, for each copy of one would be computed by itself.
+// A reduction is named too, for each copy of one would be computed by itself. A let of the kernel
+// can't see what a block has named.
 Inliner::Meaning Inliner::shared(const std::string& name, Expr value) {
-  const bool is_copied = in_signature_ || (parts_of(value) <= kLargestCopied && !reduces(value));
+  bool is_copied = in_signature_ || (parts_of(value) <= kLargestCopied && !reduces(value));
+  for_each_part(value, [&](const Expr& part) {
+    is_copied |= part.kind == Expr::Name && std::ranges::count(locals_, part.text) > 0;
+  });
   return {.value = is_copied ? std::move(value) : name_in_kernel(name, {}, std::move(value))};
 }
 

@@ -80,6 +80,8 @@ class Inliner {
   Expr operation(const Expr& expr, const Scope& scope);
   void check_choice(const Expr& name, const Scope& scope) const;
   Expr reduction(const Expr& expr, const Scope& scope);
+  Expr block(const Expr& expr, const Scope& scope);
+  Expr statement(const Expr& expr, Scope& scope);
   Expr read(const Expr& expr, const Scope& scope);
   Expr substitute(const Meaning& meaning, const Expr& use, const Scope& scope);
 
@@ -111,6 +113,7 @@ class Inliner {
   std::set<std::string> mentioned_;              // Every name in the kernel, new ones included.
   std::map<std::string, int> suffixes_;          // The last that unused_name() gave each name.
   std::vector<std::string> indices_;             // In scope here, outermost first.
+  std::vector<std::string> locals_;              // Those of them that a block has named.
   bool in_signature_ = false;
   bool has_changed_ = false;
   int nesting_ = 0;

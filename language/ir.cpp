@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "language/fold.h"
+#include "language/loops.h"
 #include "support/error.h"
 
 namespace isobit::language {
@@ -35,6 +36,8 @@ Type result_type(const Program& program, Op op, const std::vector<NodeId>& opera
     case Op::ToInt:
     case Op::Bits:
       return {Type::Int};
+    case Op::Exp2:
+      return {Type::Element, DType::BF16};
     case Op::Widen:
       return {class_of(program[operands[0]].type.dtype) == DTypeClass::Float ? Type::Float
                                                                              : Type::Int};
@@ -54,13 +57,13 @@ NodeId Program::add(Node node) {
   }
 
   std::vector<VarId> free;
-  if (node.op == Op::Var) free.push_back(static_cast<VarId>(node.value));
+  if (node.op == Op::Var || node.op == Op::Carried) free.push_back(static_cast<VarId>(node.value));
   for (const NodeId operand : node.operands) {
     free.insert(free.end(), free_[operand].begin(), free_[operand].end());
   }
   std::ranges::sort(free);
   free.erase(std::unique(free.begin(), free.end()), free.end());
-  if (is_reduction(node.op)) std::erase(free, node.value);
+  for (const VarId bound : bound_variables(*this, node)) std::erase(free, bound);
 
   const NodeId id = node_count();
   nodes_.push_back(std::move(node));
@@ -172,8 +175,9 @@ NodeId substitute(Program& program, NodeId root, const std::unordered_map<VarId,
   // Outermost first, since renaming one reduction's variable changes those inside it.
   for (auto id = nodes.rbegin(); id != nodes.rend(); ++id) {
     if (!is_reduction(program[*id].op) || !changes(*id)) continue;
-    const auto bound = static_cast<VarId>(program[*id].value);
-    replacements[bound] = program.variable(program.add_variable(program.variables[bound]));
+    for (const VarId bound : bound_variables(program, program[*id])) {
+      replacements[bound] = program.variable(program.add_variable(program.variables[bound]));
+    }
   }
 
   std::unordered_map<NodeId, NodeId> rebuilt;
@@ -185,7 +189,7 @@ NodeId substitute(Program& program, NodeId root, const std::unordered_map<VarId,
     } else {
       Node node = program[id];
       for (NodeId& operand : node.operands) operand = rebuilt.at(operand);
-      if (is_reduction(node.op)) {
+      if (is_reduction(node.op) || node.op == Op::Carried) {
         node.value = program[replacements.at(static_cast<VarId>(node.value))].value;
       }
       rebuilt[id] = program.add(std::move(node));

@@ -38,6 +38,9 @@ enum class Op : uint8_t {
   Load,   // Tensor `value` at the operands. Zero if an index on a `checked` axis is out of range.
   Let,    // Let `value` at the operands.
 
+  Carried,  // What variable `value` of a Loop holds as a turn begins. It counts as loaded data.
+  Result,   // What the carry numbered `value` of its operand, a Loop, holds at the end.
+
   Widen,     // Element to Float or Int, exactly.
   Narrow,    // Float to a float Element (nearest, ties to even); Int to an integer one (wraps).
              // The 8-bit floats saturate.
@@ -48,6 +51,8 @@ enum class Op : uint8_t {
   // Its first operand, which works out the element of the encoded tensor `value` at the other
   // operands. It adds no meaning, and lets a main loop read many such elements at once.
   Decoded,
+  Exp2,  // Float to a bf16 Element: the nearest to 2^x, once x is rounded to a multiple of
+         // 2^-10. Both round ties to even, and a power below 2^-126 gives 0.
 
   // clang-format off
   Add, Sub, Mul, Neg, Abs,  // On Ints or Floats.
@@ -68,13 +73,18 @@ enum class Op : uint8_t {
   Fold,   // Adds in ascending order, from +0. With (condition, a, c), total = fma(a, c, total).
   MaxOf,  // By Max, from -inf or the least Int.
   Dot,    // Operands (a, b): Elements of one float dtype. The Float that the matrix unit gives.
+          // With a third, a Float, the unit goes on from that in place of 0.
+
+  // Operands (first, last, carries...). Variable `value` runs from first to last - 1. Each carry is
+  // three operands: its Carried node, its first value, and its next. Only a Result reads a Loop.
+  Loop,
 };
 
 constexpr bool is_arithmetic(Op op) { return op >= Op::Add && op <= Op::Select; }
 constexpr bool is_reduction(Op op) { return op >= Op::Sum; }
 // Whether the first operand is a condition that decides which of the others are evaluated.
 constexpr bool is_conditional(Op op) {
-  return op == Op::Select || (is_reduction(op) && op != Op::Dot);
+  return op == Op::Select || (is_reduction(op) && op < Op::Dot);
 }
 
 struct Node {
@@ -112,12 +122,14 @@ struct Tensor {
   Encoding encoding = Encoding::Plain;
 };
 
-// Each variable is bound in one place: a store, a let or a reduction.
+// Each variable is bound in one place: a store, a let, a reduction or a loop.
 struct Variable {
   std::string name;
   // It runs over [0, extent). A let's parameter has an extent only if the checker could prove that
   // every evaluated use stays within one.
   std::optional<NodeId> extent;
+  // A Loop binds it, and Carried reads it. Its extent bounds nothing, and only serves estimates.
+  bool is_carried = false;
 };
 
 struct Let {

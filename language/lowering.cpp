@@ -6,6 +6,7 @@
 #include "language/fold.h"
 #include "language/library.h"
 #include "language/limits.h"
+#include "language/loops.h"
 #include "support/error.h"
 
 namespace isobit::language {
@@ -138,6 +139,7 @@ Value Lowering::dispatch(const Expr& expr, Frame& frame) {
     case Expr::Name: case Expr::Index: return read(expr, frame);
     case Expr::Call: return call(expr, frame);
     case Expr::Reduce: return {reduction(expr, frame)};
+    case Expr::Block: return block(expr, frame);
     default: return operation(expr, frame);
   }
   // clang-format on
@@ -284,6 +286,9 @@ NodeId Lowering::reduction(const Expr& expr, Frame& frame) {
     }
   }
   const NodeId rank = expr.text == "top" ? typing_.integer(lower(parts[Expr::Rank], frame)) : 0;
+  std::optional<NodeId> start;
+  if (parts[Expr::Start].kind != Expr::Absent)
+    start = typing_.real(lower(parts[Expr::Start], frame));
 
   const std::string& name = parts[Expr::Variable].text;
   const VarId variable = bind_variable(name, frame);
@@ -299,8 +304,9 @@ NodeId Lowering::reduction(const Expr& expr, Frame& frame) {
   }
 
   if (expr.text == "dot") {
-    return program_.add(
-        {Op::Dot, {Type::Float}, variable, typing_.dot_operands(term, second, condition), 0, span});
+    std::vector<NodeId> operands = typing_.dot_operands(term, second, condition);
+    if (start) operands.push_back(*start);
+    return program_.add({Op::Dot, {Type::Float}, variable, std::move(operands), 0, span});
   }
   if (has_two_terms) {
     std::vector operands{condition, typing_.real(term), typing_.real(second)};
@@ -308,6 +314,11 @@ NodeId Lowering::reduction(const Expr& expr, Frame& frame) {
   }
   const NodeId number = typing_.number(term);
   if (expr.text == "top") {
+    const auto varies = [&](NodeId id) { return is_inside_loop(program_, id); };
+    if (varies(condition) || varies(number) || varies(rank)) {
+      typing_.refuse(span, "a `top` can't depend on the turn of a loop",
+                     "compute it before the loop");
+    }
     return selections_.select({variable, condition, number, span}, rank, typing_.traits(rank).data);
   }
   return reduce(expr.text, variable, condition, number, span);

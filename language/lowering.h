@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -70,6 +71,11 @@ class Lowering {
   Value call(const Expr& expr, Frame& frame);
   NodeId reduction(const Expr& expr, Frame& frame);
   NodeId reduce(std::string_view name, VarId variable, NodeId condition, NodeId term, Span span);
+
+  // In lowering_blocks.cpp.
+  Value block(const Expr& expr, Frame& frame);
+  void run_statements(std::span<const Expr> statements, Frame& frame);
+  void run_loop(const Expr& loop, Frame& frame);
 
   VarId bind_variable(const std::string& name, Frame& frame);
   void infer_range(VarId variable, Span span, std::string_view remedy);

@@ -24,6 +24,8 @@ constexpr std::string_view kStatementForm =
 constexpr std::string_view kIfForm = "write if condition then value else value";
 constexpr std::string_view kReduceForm =
     "write sum(k: term), sum(k < N where condition: term), dot(k: a, b) or top(j, k: score)";
+constexpr std::string_view kBlockForm =
+    "write { let a = 0.0  for first <= i < last { a = a + x[i] }  return a }";
 constexpr std::string_view kSliceForm =
     "to slice other indices, name them first: let part[t, i] = x[t, D + i], then part[t, :]";
 
@@ -335,6 +337,7 @@ class Parser {
                   operands(expression(token.text == "not" ? Not : Sign)));
     }
     if (accept("if")) return conditional(token.span);
+    if (!in_signature_ && accept("{")) return block(token.span);
     if (token.text == ":" && open_indices_ > 0) refuse_partial_slice();
     if (!accept("(")) expected("a value", "write a number, a name, an element or a call");
     Expr inner = expression();
@@ -357,6 +360,45 @@ class Parser {
     return node(Expr::If, "if", start, std::move(parts));
   }
 
+  Expr block(Span start) {
+    std::vector<Expr> parts;
+    while (!accept("return")) parts.push_back(block_statement());
+    parts.push_back(expression());
+    accept(";");
+    expect("}", kBlockForm);
+    return node(Expr::Block, "", start, std::move(parts));
+  }
+
+  // `for` is no keyword: before `=` it is a name.
+  Expr block_statement() {
+    if (peek(1).text != "=" && accept("for")) return loop();
+    const Expr::Kind kind = accept("let") ? Expr::Define : Expr::Assign;
+    const Identifier name = identifier(kBlockForm);
+    expect("=", kBlockForm);
+    Expr statement = node(kind, name.text, name.span, operands(expression()));
+    statement.span = name.span;
+    accept(";");
+    return statement;
+  }
+
+  Expr loop() {
+    check_nesting(++nesting_, peek().span);
+    std::vector<Expr> parts(Expr::Statements);
+    if (peek(1).text != "<") {
+      parts[Expr::First] = expression(BitOr);
+      expect("<=", kBlockForm);
+    }
+    const Identifier name = identifier(kBlockForm);
+    expect("<", kBlockForm);
+    parts[Expr::Last] = expression(BitOr);
+    expect("{", kBlockForm);
+    while (!accept("}")) parts.push_back(block_statement());
+    --nesting_;
+    Expr statement = node(Expr::For, name.text, name.span, std::move(parts));
+    statement.span = name.span;
+    return statement;
+  }
+
   Expr named() {
     const Identifier name = size_name();
     if (accept("[")) return node(Expr::Index, name.text, name.span, indices());
@@ -375,7 +417,7 @@ class Parser {
   }
 
   Expr reduction(const Identifier& name) {
-    std::vector<Expr> parts(Expr::SecondTerm + 1);
+    std::vector<Expr> parts(Expr::Start + 1);
     if (name.text == "top") {
       parts[Expr::Rank] = expression();
       expect(",", kReduceForm);
@@ -384,6 +426,7 @@ class Parser {
     parts[Expr::Variable] = {Expr::Name, variable.text, variable.span};
     if (accept("<")) parts[Expr::Extent] = expression(BitOr);
     if (accept("where")) parts[Expr::Condition] = expression();
+    if (name.text == "dot" && accept("from")) parts[Expr::Start] = expression();
     expect(":", kReduceForm);
     parts[Expr::Term] = expression();
     if (name.text == "dot" || (name.text == "fold" && peek().text == ",")) {

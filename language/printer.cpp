@@ -11,12 +11,13 @@ namespace isobit::language {
 namespace {
 
 constexpr auto kOpNames = std::to_array<std::string_view>(
-    {"const",  "size", "var",       "load",    "let", "widen", "narrow",     "to_float",
-     "to_int", "bits", "from_bits", "decoded", "add", "sub",   "mul",        "neg",
-     "abs",    "div",  "min",       "max",     "fma", "sqrt",  "mod",        "shl",
-     "shr",    "and",  "or",        "xor",     "not", "less",  "less_equal", "equal",
-     "select", "sum",  "fold",      "max_of",  "dot"});
-static_assert(kOpNames.size() == static_cast<size_t>(Op::Dot) + 1);
+    {"const",  "size",   "var",      "load",   "let",  "carried",    "result",
+     "widen",  "narrow", "to_float", "to_int", "bits", "from_bits",  "decoded",
+     "exp2",   "add",    "sub",      "mul",    "neg",  "abs",        "div",
+     "min",    "max",    "fma",      "sqrt",   "mod",  "shl",        "shr",
+     "and",    "or",     "xor",      "not",    "less", "less_equal", "equal",
+     "select", "sum",    "fold",     "max_of", "dot",  "loop"});
+static_assert(kOpNames.size() == static_cast<size_t>(Op::Loop) + 1);
 
 constexpr std::array<std::string_view, 3> kKindNames{"int", "float", "bool"};
 constexpr std::array<std::string_view, 4> kRoleNames{"input", "inout", "output", "temporary"};
@@ -88,7 +89,8 @@ class Printer {
     const std::string& name = entry->second;
     if (fresh) {
       const auto extent = program_.variables[id].extent;
-      const std::string range = extent ? " < " + value(*extent) : "";
+      const bool has_range = extent && !program_.variables[id].is_carried;
+      const std::string range = has_range ? " < " + value(*extent) : "";
       text_ += fmt::format("var {}{}\n", name, range);
     }
     return name;
@@ -111,6 +113,7 @@ class Printer {
           node.op == Op::Load ? tensor(static_cast<TensorId>(node.value)) : let(node.value);
       return fmt::format("{}[{}]", target, list(node.operands, node.checked));
     }
+    if (node.op == Op::Result) return fmt::format("{}.{}", value(node.operands[0]), node.value);
     const std::string over =
         is_reduction(node.op) ? variable(static_cast<VarId>(node.value)) + ": " : "";
     return fmt::format("{}({}{})", name, over, list(node.operands));
@@ -119,7 +122,8 @@ class Printer {
   std::string define(const Node& node) {
     if (node.op == Op::Const) return constant_text(node);
     if (node.op == Op::Size) return program_.dyn_sizes[node.value];
-    if (node.op == Op::Var) return variable(static_cast<VarId>(node.value));
+    if (node.op == Op::Var || node.op == Op::Carried)
+      return variable(static_cast<VarId>(node.value));
     const std::string definition = operation(node);
     std::string name = fmt::format("%{}", operations_++);
     text_ += fmt::format("  {}: {} = {}\n", name, type_name(node.type), definition);

@@ -263,6 +263,7 @@ class Resolver {
     const auto& parts = reduction.operands;
     const bool has_rank = reduction.text == "top";
     check(parts[Expr::Extent]);
+    check(parts[Expr::Start]);
     if (has_rank) check(parts[Expr::Rank]);
     define({parts[Expr::Variable].text, parts[Expr::Variable].span}, {});
     check(parts[Expr::Condition]);
@@ -271,7 +272,29 @@ class Resolver {
     scope_.erase(parts[Expr::Variable].text);
   }
 
+  // `own` has the names that the block may assign to. Those that these statements add end here.
+  void check_statements(std::span<const Expr> statements, std::vector<std::string> own) {
+    const size_t inherited = own.size();
+    for (const Expr& each : statements) {
+      if (each.kind == Expr::For) {
+        check(each.operands[Expr::First]);
+        check(each.operands[Expr::Last]);
+        define({each.text, each.span}, {});
+        check_statements(std::span(each.operands).subspan(Expr::Statements), own);
+        scope_.erase(each.text);
+        continue;
+      }
+      check(each);
+      if (each.kind == Expr::Define) define({own.emplace_back(each.text), each.span}, {});
+      if (each.kind != Expr::Assign || std::ranges::count(own, each.text) > 0) continue;
+      fail_at(source_, each.span, fmt::format("`{}` can't be assigned to", each.text),
+              "a block changes only what it has named with `let`");
+    }
+    for (const std::string& name : std::span(own).subspan(inherited)) scope_.erase(name);
+  }
+
   void check(const Expr& expr) {
+    if (expr.kind == Expr::Block) return check_statements(expr.operands, {});
     if (expr.kind == Expr::Reduce) return check_reduction(expr);
     if (expr.kind == Expr::Call) return check_call(expr);
     if (is_read(expr)) check_read(expr);

@@ -31,6 +31,10 @@ struct Expr {
     Reduce,  // text(variable < extent where condition: terms)
     Hole,    // The `:` of a slice.
     List,    // [operands], as the value of a setting.
+    Block,   // { statements return last operand }, where a statement is one of the next three.
+    Define,  // let text = operand
+    Assign,  // text = operand
+    For,     // for first <= text < last { statements }. `first` may be Absent.
   } kind = Absent;
   std::string text;
   Span span;
@@ -49,8 +53,10 @@ struct Expr {
   const Library* home = nullptr;
   bool is_chosen = false;  // A literal or a name that the kernel's options decide.
 
-  // The operands of a Reduce. `top` has its rank after its one term.
-  enum Part : uint8_t { Variable, Extent, Condition, Term, SecondTerm, Rank = SecondTerm };
+  // The operands of a Reduce. `top` has its rank after its one term. Start follows `from`.
+  enum Part : uint8_t { Variable, Extent, Condition, Term, SecondTerm, Start, Rank = SecondTerm };
+  // Those of a For.
+  enum LoopPart : uint8_t { First, Last, Statements };
 };
 
 struct Identifier {

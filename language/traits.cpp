@@ -18,7 +18,7 @@ Traits TraitTable::operator[](NodeId id) {
 Traits TraitTable::derive(const Node& node) const {
   Traits traits;
   traits.reads = node.op == Op::Load || node.op == Op::Let;
-  traits.data = traits.reads || is_reduction(node.op);
+  traits.data = traits.reads || is_reduction(node.op) || node.op == Op::Carried;
   const bool integral = node.type.kind == Type::Int || node.type.kind == Type::Bool;
   traits.of_sizes = integral && !traits.data && node.op != Op::Var;
   for (const NodeId id : node.operands) {

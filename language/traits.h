@@ -9,7 +9,7 @@ namespace isobit::language {
 
 struct Traits {
   bool reads = false;     // It holds a Load or a Let.
-  bool data = false;      // It reads or reduces, so its value is beyond the prover.
+  bool data = false;      // It reads, reduces or loops, so its value is beyond the prover.
   bool guards = false;    // A Bool that says something about sizes and index variables.
   bool of_sizes = false;  // An Int or a Bool made of constants and sizes alone.
   bool floats = false;    // An Int that becomes a Float without a cast.

@@ -114,6 +114,7 @@ NodeId Typing::apply(Op op, const std::vector<Value>& operands, Span span) {
   switch (op) {
     case Op::Fma:
     case Op::Sqrt:
+    case Op::Exp2:
     case Op::Bits:
       return all(&Typing::real);
     case Op::Mod:

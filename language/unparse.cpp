@@ -1,5 +1,7 @@
 #include "language/unparse.h"
 
+#include <span>
+
 #include <fmt/format.h>
 
 #include <map>
@@ -48,8 +50,26 @@ std::string reduction_text(const Expr& expr) {
   const bool has_rank = expr.text == "top";
   return expr.text + "(" + (has_rank ? part("", Expr::Rank) + ", " : "") +
          part("", Expr::Variable) + part(" < ", Expr::Extent, BitOr) +
-         part(" where ", Expr::Condition) + part(": ", Expr::Term) +
+         part(" where ", Expr::Condition) + part(" from ", Expr::Start) + part(": ", Expr::Term) +
          (has_rank ? "" : part(", ", Expr::SecondTerm)) + ")";
+}
+
+// Each on a line of its own, and one step further in than the braces.
+std::string braced(std::span<const Expr> statements, const Expr* result) {
+  std::string lines;
+  for (const Expr& statement : statements) lines += "\n  " + print(statement);
+  if (result != nullptr) lines += "\n  return " + print(*result);
+  std::string text = "{";
+  for (const char letter : lines) text += letter == '\n' ? "\n  " : std::string(1, letter);
+  return text + "\n  }";
+}
+
+std::string loop_text(const Expr& loop) {
+  const Expr& first = loop.operands[Expr::First];
+  return fmt::format("for {}{} < {} {}",
+                     first.kind == Expr::Absent ? "" : print(first, BitOr) + " <= ", loop.text,
+                     print(loop.operands[Expr::Last], BitOr),
+                     braced(std::span(loop.operands).subspan(Expr::Statements), nullptr));
 }
 
 std::string bare_text(const Expr& expr) {
@@ -70,6 +90,13 @@ std::string bare_text(const Expr& expr) {
       return "if " + print(parts[0]) + " then " + print(parts[1]) + " else " + print(parts[2]);
     case Expr::Reduce:
       return reduction_text(expr);
+    case Expr::Block:
+      return braced(std::span(parts).first(parts.size() - 1), &parts.back());
+    case Expr::Define:
+    case Expr::Assign:
+      return (expr.kind == Expr::Define ? "let " : "") + expr.text + " = " + print(parts[0]);
+    case Expr::For:
+      return loop_text(expr);
     default:
       return (expr.is_dyn ? "dyn " : "") + expr.text;
   }

@@ -2,7 +2,9 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 
+#include "language/loops.h"
 #include "reference/evaluator.h"
 #include "reference/reference.h"
 #include "support/error.h"
@@ -66,6 +68,7 @@ class IndexChecker {
   Deciders find_deciders(const Node& node) const {
     Deciders deciders = of_access(node.operands, node.checked);
     if (guards_a_check(node)) include(deciders, program_.free_variables(node.operands[0]));
+    if (node.op == Op::Loop && deciders) include_turns(*deciders, node);
     // The planner leaves the calls of lets that it has removed behind, unused.
     if (node.op != Op::Let || node.value >= std::ssize(program_.lets)) return deciders;
     const language::Let& let = program_.lets[node.value];
@@ -78,6 +81,34 @@ class IndexChecker {
       }
     }
     return deciders;
+  }
+
+  // What decides a loop's turns, and those of its carries that decide an index.
+  void include_turns(std::set<VarId>& deciders, const Node& loop) const {
+    const auto add = [&](NodeId id) {
+      deciders.insert(program_.free_variables(id).begin(), program_.free_variables(id).end());
+    };
+    add(loop.operands[0]);
+    add(loop.operands[1]);
+    for (size_t known = 0; std::exchange(known, deciders.size()) != deciders.size();) {
+      for (const language::Carry& carry : carries_of(program_, loop)) {
+        if (!deciders.contains(carry.variable)) continue;
+        add(carry.start);
+        add(carry.next);
+      }
+    }
+  }
+
+  void visit_loop(const Node& loop, const std::set<VarId>& deciders) {
+    const std::vector<language::Carry> carries = carries_of(program_, loop);
+    visit(loop.operands[0]);
+    visit(loop.operands[1]);
+    for (const language::Carry& carry : carries) visit(carry.start);
+    evaluator_.run_turns(
+        loop, [&](VarId variable) { return deciders.contains(variable); },
+        [&] {
+          for (const language::Carry& carry : carries) visit(carry.next);
+        });
   }
 
   bool guards_a_check(const Node& node) const {
@@ -105,7 +136,9 @@ class IndexChecker {
     if (const auto* selection = evaluator_.selection_at(id)) return visit_top(*selection);
     const Node& node = program_[id];
     const auto variable = static_cast<VarId>(node.value);
-    if (is_reduction(node.op)) {
+    if (node.op == Op::Loop) {
+      visit_loop(node, *deciders_[id]);
+    } else if (is_reduction(node.op)) {
       for_each_point({&variable, 1}, *deciders_[id], [&] { visit_operands(node); });
     } else if (node.op == Op::Load) {
       visit_access(static_cast<language::TensorId>(node.value), node.operands, node.checked);

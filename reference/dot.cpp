@@ -29,9 +29,13 @@ template <typename Step>
   }
 }
 
+// `results` holds the values to go on from.
 ISOBIT_VECTORIZED void run_steps(MatrixUnit unit, DType dtype, const void* shared,
                                  std::span<const void* const> rows, int64_t count, float* results) {
   PerRow<float> sums{};
+  for (size_t row = 0; row < rows.size(); ++row) {
+    sums[row] = unit == MatrixUnit::Cdna2 ? Cdna2Step::flush(results[row]) : results[row];
+  }
   for (int64_t first = 0; first < count; first += kTileLength) {
     Tile tile;
     tile.fill(shared, rows, first, count - first);
@@ -102,12 +106,14 @@ ISOBIT_VECTORIZED void multiply(DType dtype, const void* a, const void* b,
 }  // namespace
 
 void dot_rows(MatrixUnit unit, DType dtype, const void* shared, std::span<const void* const> rows,
-              int64_t count, float* results) {
+              int64_t count, float* results, const float* starts) {
+  const auto start_of = [&](size_t row) { return starts != nullptr ? starts[row] : 0.0F; };
+  for (size_t row = 0; row < rows.size(); ++row) results[row] = start_of(row);
   if (unit == MatrixUnit::Portable || dtype == DType::F32) {
     std::vector<float> products(count);
     for (size_t row = 0; row < rows.size(); ++row) {
       multiply(dtype, shared, rows[row], products);
-      results[row] = tree_sum(products);
+      results[row] += tree_sum(products);
     }
     return;
   }
@@ -120,7 +126,7 @@ void dot_rows(MatrixUnit unit, DType dtype, const void* shared, std::span<const 
     // Codes hold no infinity, so their NaN is final.
     if (std::isnan(results[row]) && !is_float8(dtype)) {
       results[row] = step(unit, dtype, static_cast<const uint16_t*>(shared),
-                          static_cast<const uint16_t*>(rows[row]), count, 0);
+                          static_cast<const uint16_t*>(rows[row]), count, start_of(row));
     }
     // Without this, a block of padding could turn an AMD unit's -0 into +0.
     results[row] += 0.0F;

@@ -74,6 +74,7 @@ Lanes Evaluator::compute(NodeId id) {
     case Op::Size:
       return Lanes(call_.dyn[node.value]);
     case Op::Var:
+    case Op::Carried:
       return variables_[node.value].lanes;
     case Op::Load: {
       const TensorView& tensor = call_.tensors[node.value];
@@ -91,6 +92,14 @@ Lanes Evaluator::compute(NodeId id) {
       return recall_reduction(id);
     case Op::Dot:
       return dot(node);
+    case Op::Loop: {
+      std::vector<Lanes> results = run_loop(id);
+      results_[id] = std::move(results);
+      return Lanes();
+    }
+    case Op::Result:
+      evaluate(node.operands[0]);
+      return results_.at(node.operands[0])[node.value];
     default:
       return apply(program_, node, evaluate(node.operands));
   }

@@ -66,6 +66,12 @@ class Evaluator {
   // The `top` that the node stands for, or null.
   const language::Selection* selection_at(language::NodeId id) const;
 
+  // Binds a Loop's variables for each of its turns, and calls `visit`. Its bounds must be uniform.
+  // Returns the carries' last values. Those that `is_needed` rejects keep 0.
+  std::vector<Lanes> run_turns(const language::Node& loop,
+                               FunctionRef<bool(language::VarId)> is_needed,
+                               FunctionRef<void()> visit);
+
   // Call it between the rows of a store. It frees what was remembered, if that has grown large.
   void forget_if_full();
 
@@ -102,6 +108,9 @@ class Evaluator {
   Lanes recall_reduction(language::NodeId id);
   Lanes find_top(const language::Selection& selection);
 
+  // In loops.cpp.
+  std::vector<Lanes> run_loop(language::NodeId id);
+
   // In reductions.cpp.
   Lanes run_reduction(language::NodeId id);
   Lanes ranking(const language::Contest& contest);
@@ -118,11 +127,14 @@ class Evaluator {
   OperandRows operand_rows(language::NodeId id, language::VarId variable, int64_t length);
   std::optional<OperandRows> rows_in_place(const language::Node& load, language::VarId variable,
                                            int64_t length);
+  std::optional<OperandRows> rows_gathered(language::NodeId id, language::VarId variable,
+                                           int64_t length);
 
   const Call& call_;
   const language::Program& program_;
   std::vector<Versioned> variables_;
-  std::vector<Versioned> values_;  // The latest of each node.
+  std::vector<Versioned> values_;                                     // The latest of each node.
+  std::unordered_map<language::NodeId, std::vector<Lanes>> results_;  // The latest of each Loop.
   int64_t clock_ = 0;
 
   std::vector<bool> let_reduces_;  // Such lets are worth remembering.

@@ -1,5 +1,6 @@
 #include "reference/operations.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <functional>
@@ -72,6 +73,22 @@ Word to_int(float value) {
   return value < -0x1p63F ? kLeastInt : static_cast<Word>(value);
 }
 
+// The table has the significands of one octave. No power lies near a tie, so doubles decide them.
+uint16_t exp2_bf16(float x) {
+  constexpr int kSteps = 1024;
+  static const auto kOctave = [] {
+    std::array<uint16_t, kSteps> octave{};
+    for (int i = 0; i < kSteps; ++i) {
+      octave[i] = static_cast<uint16_t>(std::lround(std::exp2(1.0 * i / kSteps + 7)) - 128);
+    }
+    return octave;
+  }();
+  if (std::isnan(x)) return kQuietNan >> 16;
+  const auto step = static_cast<int>(std::nearbyint(std::clamp(x, -127.0F, 128.0F) * kSteps));
+  const int biased = step + 127 * kSteps;
+  return biased < kSteps ? 0 : (biased / kSteps << 7) + kOctave[biased % kSteps];
+}
+
 ISOBIT_VECTORIZED void widen(DType from, Row row) {
   const int spare = 64 - 8 * size_of(from);
   if (from == DType::F16) return row.each<uint16_t>([](auto a) { return f16_to_float(a); });
@@ -110,6 +127,7 @@ ISOBIT_VECTORIZED void on_floats(Op op, Row row) {
     case Op::Max: return row.each<float>([](float a, float b) { return maximum(a, b); });
     case Op::Fma: return row.each<float>([](auto a, auto b, auto c) { return std::fma(a, b, c); });
     case Op::Sqrt: return row.each<float>([](float a) { return std::sqrt(a); });
+    case Op::Exp2: return row.each<float>([](float a) { return exp2_bf16(a); });
     case Op::Less: return row.each<float>(std::less());
     case Op::LessEqual: return row.each<float>(std::less_equal());
     case Op::Equal: return row.each<float>(std::equal_to());

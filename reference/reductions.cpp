@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 
 #include "reference/dot.h"
 #include "reference/evaluator.h"
@@ -224,8 +225,53 @@ std::optional<Evaluator::OperandRows> Evaluator::rows_in_place(const Node& load,
   return operand;
 }
 
+// Of a load, masked or not, in which each index moves with either the lanes or the variable, as
+// when a matrix is read down its columns. Each part of an address is then computed once.
+std::optional<Evaluator::OperandRows> Evaluator::rows_gathered(NodeId id, VarId variable,
+                                                               int64_t length) {
+  const bool has_mask = is_masked(program_, program_[id]);
+  const Node& load = program_[has_mask ? program_[id].operands[1] : id];
+  if (load.op != Op::Load || length > kMaxLanes || size_of(load.type.dtype) != 2)
+    return std::nullopt;
+  std::vector<Lanes> across(load.operands.size());
+  {
+    Scope scope(*this);
+    scope.bind(variable, Lanes(0));
+    if (has_mask && lanes_of(program_[id].operands[0]) > 1) return std::nullopt;
+    for (size_t axis = 0; axis < across.size(); ++axis) {
+      const NodeId index = load.operands[axis];
+      if (!program_.depends_on(index, variable)) across[axis] = evaluate(index);
+      if (program_.depends_on(index, variable) && lanes_of(index) > 1) return std::nullopt;
+    }
+  }
+  Scope scope(*this);
+  scope.bind(variable, Lanes::counting(0, length));
+  std::vector<Lanes> along(load.operands.size());
+  for (size_t axis = 0; axis < along.size(); ++axis) {
+    const NodeId index = load.operands[axis];
+    if (program_.depends_on(index, variable)) along[axis] = evaluate(index);
+  }
+  const TensorView& tensor = call_.tensors[load.value];
+  const Lanes included = has_mask ? evaluate(program_[id].operands[0]) : Lanes(1);
+  const Lanes starts = locate(tensor, across);
+  const Lanes steps = locate(tensor, along);
+
+  OperandRows operand{.storage = std::vector<std::byte>(2 * length * starts.size())};
+  for (int lane = 0; lane < starts.size(); ++lane) {
+    std::byte* row = &operand.storage[2 * length * lane];
+    operand.rows.push_back(row);
+    if (starts[lane] == kNowhere) continue;
+    const std::byte* start = static_cast<const std::byte*>(tensor.data) + starts[lane];
+    for (int k = 0; k < length; ++k) {
+      if (included[k] != 0 && steps[k] != kNowhere) std::memcpy(row + 2 * k, start + steps[k], 2);
+    }
+  }
+  return operand;
+}
+
 Evaluator::OperandRows Evaluator::operand_rows(NodeId id, VarId variable, int64_t length) {
   if (auto in_place = rows_in_place(program_[id], variable, length)) return std::move(*in_place);
+  if (auto gathered = rows_gathered(id, variable, length)) return std::move(*gathered);
   const std::array<int64_t, 2> shape{lanes_of(id), length};
   const DType dtype = program_[id].type.dtype;
   OperandRows operand{.storage = std::vector<std::byte>(shape[0] * shape[1] * size_of(dtype))};
@@ -267,8 +313,13 @@ Lanes Evaluator::dot(const Node& node) {
   // Zeros at the end change no unit's result, and without them the operands may be read in place.
   const std::optional<int64_t> unmasked = unmasked_length(node);
   const int64_t extent = unmasked.value_or(call_.extent_of(variable_of(node)));
-  if (extent == 0) return Lanes(as_word(0));
+  const bool goes_on = node.operands.size() > 2;
+  if (extent == 0 && !goes_on) return Lanes(as_word(0));
+  const Lanes start = goes_on ? evaluate(node.operands[2]) : Lanes(as_word(0));
+  // A step of zeros may still flush or truncate what it goes on from.
+  static constexpr float kZero = 0;
   const auto rows_of = [&](NodeId id) {
+    if (extent == 0) return OperandRows{{&kZero}};
     return operand_rows(unmasked ? program_[id].operands[1] : id, variable_of(node), extent);
   };
   const DType dtype = program_[node.operands[0]].type.dtype;
@@ -276,17 +327,22 @@ Lanes Evaluator::dot(const Node& node) {
   OperandRows b = rows_of(node.operands[1]);
   // Every unit's rule is symmetric.
   if (a.rows.size() > b.rows.size()) std::swap(a, b);
+  if (std::ssize(b.rows) < start.size()) b.rows.assign(start.size(), +b.rows[0]);
 
   const int64_t lanes = std::ssize(b.rows);
+  const int64_t count = std::max<int64_t>(extent, 1);
+  std::vector<float> starts(lanes);
+  for (int lane = 0; lane < lanes; ++lane) starts[lane] = as_float(start[lane]);
   const int64_t width = a.rows.size() == 1 ? kDotWidth : 1;
   std::vector<float> sums(lanes);
   const auto run_groups = [&](int64_t first_group, int64_t last_group) {
     for (int64_t lane = first_group * width; lane < last_group * width; lane += width) {
       const auto rows = std::span(b.rows).subspan(lane, std::min(width, lanes - lane));
-      dot_rows(call_.unit, dtype, a.rows[width == 1 ? lane : 0], rows, extent, &sums[lane]);
+      dot_rows(call_.unit, dtype, a.rows[width == 1 ? lane : 0], rows, count, &sums[lane],
+               &starts[lane]);
     }
   };
-  parallel_for(ceil_div(lanes, width), ceil_div(kProductsPerTask, extent * kDotWidth), run_groups);
+  parallel_for(ceil_div(lanes, width), ceil_div(kProductsPerTask, count * kDotWidth), run_groups);
   return as_lanes(sums);
 }
 

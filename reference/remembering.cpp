@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "language/loops.h"
 #include "language/top.h"
 #include "reference/evaluator.h"
 
@@ -118,7 +119,7 @@ const Evaluator::Inputs& Evaluator::inputs_of(NodeId reduction) {
       }
     }
     if (is_reduction(node.op)) {
-      loops.insert(static_cast<VarId>(node.value));
+      for (const VarId variable : bound_variables(program_, node)) loops.insert(variable);
       inputs.is_long |=
           id != reduction || call_.extent_of(static_cast<VarId>(node.value)) >= kLongReduction;
     }
@@ -130,6 +131,7 @@ const Evaluator::Inputs& Evaluator::inputs_of(NodeId reduction) {
 // A reduction comes round again for each piece of a long row, and wherever a loaded index repeats,
 // as in total[row[m]]. Where the lanes differ in anything else, they are better run together.
 Lanes Evaluator::recall_reduction(NodeId id) {
+  if (is_inside_loop(program_, id)) return run_reduction(id);
   const Inputs& inputs = inputs_of(id);
   if (!inputs.is_long) return run_reduction(id);
   const auto may_repeat = [&](NodeId input) {

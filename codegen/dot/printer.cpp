@@ -180,7 +180,6 @@ std::string Body::value(NodeId id) {
   const Node& node = program_[id];
   if (node.op == Op::Const) return constant(node);
   if (node.op == Op::Size) return arguments_.size(static_cast<int>(node.value));
-  if (node.op == Op::Var) return variables_.at(static_cast<language::VarId>(node.value));
   if (node.op == Op::Decoded) return value(node.operands[0]);
   // Decoding rounds nothing, so a decoded float needn't go through its dtype.
   if (node.op == Op::Widen && node.type.kind == Type::Float &&
@@ -188,6 +187,8 @@ std::string Body::value(NodeId id) {
     const Node& element = program_[node.operands[0]];
     if (element.op == Op::Decoded) return value(program_[element.operands[0]].operands[0]);
   }
+  if (node.op == Op::Var || node.op == Op::Carried)
+    return variables_.at(static_cast<language::VarId>(node.value));
   const std::string text = expression(id);
   return values_[id] = local(type_name(node.type), text);
 }
@@ -210,6 +211,7 @@ std::string Body::expression(NodeId id) {
   for (size_t i = 0; i < node.operands.size(); ++i) operands.at(i) = value(node.operands[i]);
   const Type from = program_[node.operands[0]].type;
   if (node.op == Op::Widen) return widened(from.dtype, operands[0]);
+  if (node.op == Op::Exp2) return fmt::format("narrow_bf16(exp2_on_grid({}))", operands[0]);
   if (node.op == Op::Narrow) return narrowed(node.type.dtype, operands[0]);
   if ((node.op == Op::Div || node.op == Op::Mod) && from.kind == Type::Int) {
     // Both round down, as a shift and a mask do.

@@ -115,17 +115,21 @@ void TemplateLaunch::part(std::string_view role, Part part) {
 }
 
 Step make_step(const Gemm& gemm, const TemplateLaunch& launch, const ProductSource& product) {
-  const Target& target = gemm.problem.target;
+  return make_step(gemm.problem, gemm.stage, launch, product.text(), product.arguments());
+}
+
+Step make_step(const Problem& problem, int stage, const TemplateLaunch& launch,
+               std::string_view product, const ArgumentList& arguments) {
+  const Target& target = problem.target;
   const std::string symbol = fmt::format("isobit_{}", launch.name);
-  const ArgumentList& arguments = product.arguments();
   const std::string source = fmt::format(
       "#include \"float8.cuh\"\n{}{}\n{}\nstruct Config {{\n  using Product = ::Product;\n"
       "  static constexpr int kThreads = {};\n  static constexpr int kSharedBytes = {};\n"
       "  static constexpr int kCluster = {};\n{}}};\n\n",
-      launch.includes, include(launch.loop), product.text(), launch.threads, launch.shared_bytes,
+      launch.includes, include(launch.loop), product, launch.threads, launch.shared_bytes,
       launch.cluster, launch.config);
 
-  Step step{.stage = gemm.stage,
+  Step step{.stage = stage,
             .threads = launch.threads,
             .shared_bytes = launch.shared_bytes,
             .cluster = launch.cluster};

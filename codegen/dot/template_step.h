@@ -35,5 +35,8 @@ struct TemplateLaunch {
 
 // Everything but the step's blocks and tensor maps.
 Step make_step(const Gemm& gemm, const TemplateLaunch& launch, const ProductSource& product);
+// The same, of any struct Product.
+Step make_step(const Problem& problem, int stage, const TemplateLaunch& launch,
+               std::string_view product, const ArgumentList& arguments);
 
 }  // namespace isobit::codegen::dot

@@ -250,6 +250,20 @@ Value Builder::fold(Value count, Value initial, const std::function<Value(Value,
                      {}, {&region, 1})[0];
 }
 
+Values Builder::carry(Value first, Value last, const Values& initial,
+                      const std::function<Values(Value, const Values&)>& body) {
+  std::vector<Type> types{kI64};
+  Values operands{first, last, index(1)};
+  for (const Value value : initial) {
+    types.push_back(value.type);
+    operands.push_back(value);
+  }
+  const auto region = module_.region(types, [&](const Values& arguments) {
+    yield(body(arguments[0], Values(arguments.begin() + 1, arguments.end())));
+  });
+  return module_.add("scf.for", operands, std::span(types).subspan(1), {}, {&region, 1});
+}
+
 void Builder::function(std::string_view symbol, std::span<const Type> parameters,
                        std::string_view attributes,
                        const std::function<void(const Values&)>& body) {

@@ -81,6 +81,9 @@ class Builder {
   void loop(Value first, Value last, const std::function<void(Value)>& body);
   // Threads a value through body(i, value) for i in [0, count).
   Value fold(Value count, Value initial, const std::function<Value(Value, Value)>& body);
+  // The same for several, and i in [first, last).
+  Values carry(Value first, Value last, const Values& initial,
+               const std::function<Values(Value, const Values&)>& body);
 
   void function(std::string_view symbol, std::span<const Type> parameters,
                 std::string_view attributes, const std::function<void(const Values&)>& body);

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "codegen/map/loop.h"
 #include "codegen/map/nan_flow.h"
 #include "codegen/map/reduction.h"
+#include "language/loops.h"
 
 namespace isobit::codegen::map {
 
@@ -68,15 +70,25 @@ Mask Evaluator::mask(const Frame& frame, std::span<const Literal> literals) cons
   return mask;
 }
 
-Lanes Evaluator::compute(const Frame& frame, NodeId id) {
+Lanes Evaluator::compute(Frame& frame, NodeId id) {
   const language::Node& node = nest.program()[id];
   const LaneMath lanes = math(frame.width);
-  if (is_reduction(node.op)) return {reduce(*this, frame, node)};
+  if (node.op == Op::Loop) {
+    frame.results[id] = emit_loop(*this, frame, id);
+    return {};
+  }
+  if (is_reduction(node.op)) {
+    return {is_inside_loop(nest.program(), id) ? reduce_in_loop(*this, frame, id)
+                                               : reduce(*this, frame, node)};
+  }
   switch (node.op) {
     case Op::Const:
     case Op::Size:
       return memory.extent(id);
+    case Op::Result:
+      return {frame.results.at(node.operands[0])[node.value]};
     case Op::Var:
+    case Op::Carried:
       return frame.variables.at(static_cast<language::VarId>(node.value));
     case Op::Bits:
       return lanes.bits(value(frame, node.operands[0]), !raw_bits_.contains(id));

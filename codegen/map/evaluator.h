@@ -17,6 +17,7 @@ struct Frame {
   Mask active;      // Whether the turn exists.
   std::unordered_map<language::VarId, Lanes> variables;
   std::unordered_map<language::NodeId, Lanes> values;
+  std::unordered_map<language::NodeId, Values> results;  // Of each Loop.
 };
 
 class Evaluator {
@@ -43,7 +44,7 @@ class Evaluator {
   const Value thread;  // In the block.
 
  private:
-  Lanes compute(const Frame& frame, language::NodeId id);
+  Lanes compute(Frame& frame, language::NodeId id);
   PendingLoad issue(const Frame& frame, language::NodeId id);
 
   std::unordered_set<language::NodeId> raw_bits_;

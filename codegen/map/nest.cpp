@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "codegen/plan/index_form.h"
+#include "language/loops.h"
 #include "support/error.h"
 
 namespace isobit::codegen::map {
@@ -124,10 +125,17 @@ void Nest::place_operands(NodeId id) {
   if (is_reduction(node.op)) {
     const int inner = scope_count();
     const auto variable = static_cast<VarId>(node.value);
-    ISOBIT_ASSERT(binders_.emplace(variable, inner).second);
+    for (const VarId bound : bound_variables(program_, node)) {
+      ISOBIT_ASSERT(binders_.emplace(bound, inner).second);
+    }
     scopes_.push_back({here.scope, variable});
     scopes_[inner].may_be_empty = program_.constant(extent(inner)).value_or(0) <= 0;
     scopes_[here.scope].reductions.push_back(inner);
+    if (node.op == Op::Loop) {
+      scopes_[inner].may_be_empty = true;
+      for (const NodeId operand : node.operands) use(operand, here.guard, inner);
+      return;
+    }
     use(node.operands[0], here.guard, inner);
     for (const NodeId term : std::span(node.operands).subspan(1)) {
       use(term, here.guard, inner, Literal{node.operands[0]});
@@ -143,7 +151,7 @@ void Nest::place_operands(NodeId id) {
 
 std::vector<NodeId> Nest::dependencies(NodeId id) const {
   std::vector<NodeId> nodes = program_[id].operands;
-  if (program_[id].op != Op::Load) return nodes;
+  if (program_[id].op != Op::Load && program_[id].op != Op::Loop) return nodes;
   for (const Literal literal : placements_.at(id).guard.literals)
     nodes.push_back(literal.condition);
   return nodes;

@@ -249,7 +249,7 @@ LeafShape leaf_shape(const Nest& nest, int scope, Op op, int outer_width, int th
                       longest_reduction(nest, scope) >= kLongReduction;
   const bool gathers = nest.strides_by(scope, *inner.variable);
   LeafShape shape{.width = outer_width};
-  if (outer_width == 1 && op != Op::Fold && extent >= kSumGroup && !defers &&
+  if (outer_width == 1 && op != Op::Fold && op != Op::Loop && extent >= kSumGroup && !defers &&
       (!gathers || (threads > 1 && extent > kSumGroup))) {
     const int64_t tidy = std::gcd<int64_t>(extent, kHostLeaf);
     const int host_width = tidy >= kSumGroup ? static_cast<int>(tidy) : cover(extent, 16);

@@ -4,6 +4,7 @@
 
 #include "codegen/contraction.h"
 #include "codegen/plan/index_form.h"
+#include "codegen/plan/loops.h"
 #include "codegen/plan/passes.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
@@ -90,7 +91,7 @@ Reading read_fold(const Program& program, NodeId fold) {
   if (program[fold].op != Op::Fold) return {};
   std::vector<NodeId> dots = nodes_of(program, fold);
   std::erase_if(dots, [&](NodeId id) { return program[id].op != Op::Dot; });
-  if (dots.empty()) return {};
+  if (dots.empty() || reaches_chained_dot(program, fold)) return {};
   if (program.constant(program[fold].operands[0]) != 1) return {Flaw::Condition};
   if (dots.size() > 1) return {Flaw::SeveralDots};
 

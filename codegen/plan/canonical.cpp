@@ -40,7 +40,8 @@ std::vector<bool> find_index_arithmetic(const Program& program, std::span<const 
   std::vector<bool> is_index(program.node_count());
   for (const NodeId id : nodes) {
     const Node& node = program[id];
-    is_index[id] = node.op != Op::Load && node.op != Op::Let && !is_reduction(node.op) &&
+    is_index[id] = node.op != Op::Load && node.op != Op::Let && node.op != Op::Carried &&
+                   !is_reduction(node.op) &&
                    std::ranges::all_of(node.operands, [&](NodeId it) { return is_index[it]; });
   }
   for (const Store& store : program.stores) {

@@ -35,6 +35,9 @@ void stage_updates(language::Program& program);
 // Limits each temporary's store to the elements that are read. The stores must be in running order.
 void restrict_temporaries(language::Program& program);
 
+// Replaces each Exp2 outside a matrix unit's stages with plain arithmetic.
+void spell_out_exp2(language::Program& program);
+
 // The checker proved each access only under the conditions around it, and a temporary or a Dot
 // stage may run where they don't hold. This marks those of their indices as `checked` that aren't
 // plainly in range.

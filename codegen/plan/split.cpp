@@ -4,8 +4,10 @@
 #include "codegen/plan/block_folds.h"
 #include "codegen/plan/graph.h"
 #include "codegen/plan/lookup.h"
+#include "codegen/plan/loops.h"
 #include "codegen/plan/passes.h"
 #include "codegen/plan/recogniser.h"
+#include "language/loops.h"
 #include "support/error.h"
 
 namespace isobit::codegen::plan {
@@ -35,7 +37,9 @@ class CutFinder {
         store_(store),
         unit_(unit),
         sites_(find_sites(program, store)),
-        products_(products_of(program, store)) {}
+        products_(products_of(program, store)) {
+    std::erase_if(products_, [&](NodeId id) { return reaches_chained_dot(program, id); });
+  }
 
   std::optional<Cut> find() {
     for (const NodeId product : products_) {
@@ -54,11 +58,13 @@ class CutFinder {
                     "and take columns of one matrix");
     }
     for (const auto& [id, site] : sites_) {
-      if (is_in_product(id)) continue;
-      if (!products_.empty()) {
-        return cut_at(id, "this reduction is stored, as a product's launch does no other");
+      if (is_in_product(id) || is_inside_loop(program_, id)) continue;
+      if (!products_.empty() ||
+          (has_chained_dot(program_, store_) && !reaches_chained_dot(program_, id))) {
+        return cut_at(valued(id), "this reduction is stored, as a product's launch does no other");
       }
-      Cut cut = cut_at(id, "this reduction is stored, as it would be computed more than once");
+      Cut cut =
+          cut_at(valued(id), "this reduction is stored, as it would be computed more than once");
       if (site.evaluations > volume(program_, cut.variables)) return cut;
     }
     return std::nullopt;
@@ -69,6 +75,14 @@ class CutFinder {
     return std::ranges::any_of(products_, [&](NodeId product) {
       return id == product || (program_[id].op == Op::Dot && id == dot_of(program_, product));
     });
+  }
+
+  // A Loop has no value of its own, so its results leave one by one.
+  NodeId valued(NodeId reduction) const {
+    for (const NodeId id : nodes_of(program_, store_)) {
+      if (program_[id].op == Op::Result && program_[id].operands[0] == reduction) return id;
+    }
+    return reduction;
   }
 
   bool contains(NodeId root, NodeId id) const {

@@ -41,7 +41,15 @@ DEVICE float widen_bf16(u16 bits) { return float_of(u32(bits) << 16); }
 DEVICE u16 narrow_f16(float value) { return u16(round_pair<Format::F16>(value, 0)); }
 DEVICE u16 narrow_bf16(float value) { return u16(round_pair<Format::BF16>(value, 0)); }
 
+// 2^x for x rounded to a multiple of 2^-10. No such power is within 22 ulps of a tie between two
+// bf16s, so rounding this to one hides the hardware's error.
+DEVICE float exp2_on_grid(float x) { return approximate_exp2((x + 12288.0f) - 12288.0f); }
+
 DEVICE int lane_index() { return u32(thread_index()) % kWave; }
+
+DEVICE i64 shuffle_wide(i64 value, int lane) {
+  return i64(u64(u32(shuffle(int(value >> 32), lane))) << 32 | u32(shuffle(int(value), lane)));
+}
 
 // The sum of `value` over this lane and the lower ones.
 DEVICE int running_sum(int value) {

@@ -107,6 +107,11 @@ Trial::Trial(std::string_view kernel, std::string_view bindings, const TrialOpti
     for (size_t at = 0; at < argument.before.size(); at += size) {
       store_bits(&argument.before[at], tensor.dtype, random_element(random, tensor, options));
     }
+    if (const auto given = options.integers.find(tensor.name); given != options.integers.end()) {
+      for (size_t i = 0; i < given->second.size(); ++i) {
+        store_bits(&argument.before.at(argument.first + i * size), tensor.dtype, given->second[i]);
+      }
+    }
     argument.expected = argument.before;
     views.push_back(argument.in(argument.expected.data()));
   }

@@ -28,7 +28,9 @@ struct TrialOptions {
   Placing placing = Placing::Compact;
   std::map<std::string, Placing> placings;  // For the tensors that differ.
   int64_t index_limit = 8;                  // Indices run from -2 to one past this.
-  bool special_floats = true;               // NaNs, infinities, zeros and subnormals appear.
+  // The elements of some compact tensors of integers.
+  std::map<std::string, std::vector<int64_t>> integers;
+  bool special_floats = true;  // NaNs, infinities, zeros and subnormals appear.
   uint64_t seed = 1;
   int exponent = 0;  // Ordinary floats are scaled by 2 to this power.
   // Whatever the device's own. Under the portable unit a dot is a Map stage too.

@@ -25,6 +25,7 @@ void emulate_set_registers(int count);
 // scalars.cpp
 float emulate_widen_f16(unsigned short bits);
 unsigned short emulate_narrow(float value, bool bf16);
+float emulate_exp2(float x);
 
 // barriers.cpp
 void emulate_init_barrier(void* barrier, int arrivals);
@@ -42,6 +43,7 @@ void emulate_copy_box(void* to, const void* map, int x, int y, int z, void* barr
 
 // matrices.cpp
 void emulate_load_matrices(unsigned* to, const void* row);
+void emulate_load_matrices_transposed(unsigned* to, const void* row);
 void emulate_store_matrices_transposed(void* row, const unsigned* from);
 void emulate_mma(bool bf16, float* sums, const unsigned* a, const unsigned* b);
 void emulate_mfma(bool bf16, float* sums, const unsigned* a, const unsigned* b);

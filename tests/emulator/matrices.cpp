@@ -50,6 +50,22 @@ void emulate_load_matrices(unsigned* to, const void* row) {
 }
 
 // With .trans, each four lanes hold one column of each matrix.
+void emulate_load_matrices_transposed(unsigned* to, const void* row) {
+  shared_offset(row, 16, 16);
+  struct {
+    char* to;
+    const char* row;
+  } own{reinterpret_cast<char*>(to), static_cast<const char*>(row)};
+  Cluster::current().converge("ldmatrix.trans", own, [](auto lanes) {
+    for (int lane = 0; lane < 32; ++lane) {
+      for (int i = 0; i < 8; ++i) {
+        std::memcpy(lanes(lane).to + 2 * i,
+                    lanes(i / 2 * 8 + lane % 4 * 2 + i % 2).row + lane / 4 * 2, 2);
+      }
+    }
+  });
+}
+
 void emulate_store_matrices_transposed(void* row, const unsigned* from) {
   shared_offset(row, 16, 16);
   struct {

@@ -86,6 +86,45 @@ void decode_attention(Trial& trial) {
   });
 }
 
+// Two rows at the end of two segments, in pages that lie in reverse order.
+void attention(Trial& trial) {
+  constexpr int kPage = 8;
+  constexpr int kPages = 66;
+  constexpr int kKeys = kPage * kPages - 3;
+  // A weight is off by half an ulp of bf16, and by half a step of the exponent's grid.
+  constexpr double kWeightError = 0x1p-8 + 0x1p-11;
+  trial.bind({{"T", 2},
+              {"N", kHeads},
+              {"KV", kKvHeads},
+              {"D", kD},
+              {"P", kPages},
+              {"PAGE", kPage},
+              {"B", 1},
+              {"W", kPages}});
+  const Values q = trial.spread("q", 2);
+  const Values keys = trial.spread("k_cache", 2);
+  const Values values = trial.spread("v_cache", 1);
+  Values table(kPages);
+  std::iota(table.rbegin(), table.rend(), 0);
+  trial.set("block_table", table);
+  trial.set("kv_lengths", {kKeys});
+  trial.set("query_starts", {0, 2});
+  trial.run(MatrixUnit::Hopper);
+  trial.expect_near("y", [&](int i) {
+    const int row = i / kD;
+    double total = 0;
+    double mass = 0;
+    for (int key = 0; key < kKeys - 1 + row / kHeads; ++key) {
+      const int slot = (kPages - 1 - key / kPage) * kPage + key % kPage;
+      const int at = (slot * kKvHeads + row % kHeads / (kHeads / kKvHeads)) * kD;
+      const double weight = std::exp(inner_product(&q[row * kD], &keys[at], kD).value);
+      total += weight * values[at + i % kD];
+      mass += weight;
+    }
+    return Trial::Bounded{total / mass, kWeightError};
+  });
+}
+
 void gemm_add(Trial& trial) {
   constexpr int kN = 5;
   trial.bind({{"M", kT}, {"K", kH}, {"N", kN}});
@@ -130,7 +169,7 @@ Checks decode_checks() {
       {"add_rms_norm", add_rms_norm}, {"decode_attention", decode_attention},
       {"gemm_add", gemm_add},         {"qk_norm_rope", [](Trial& trial) { rotation(trial, true); }},
       {"rms_norm", rms_norm},         {"rope", [](Trial& trial) { rotation(trial, false); }},
-      {"swiglu_mlp", swiglu_mlp}};
+      {"swiglu_mlp", swiglu_mlp},     {"attention", attention}};
 }
 
 }  // namespace isobit

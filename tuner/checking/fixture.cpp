@@ -72,6 +72,7 @@ Recipe Fixture::recipe_for(size_t parameter, Mix mix) const {
                 .seed = parameter,
                 .deviation = use.deviation.value_or(1 / std::sqrt(std::max<int64_t>(use.terms, 1))),
                 .is_positive = mix == Mix::Positive,
+                .series = use.series,
                 .encoding = tensor.encoding};
   if (!use.indexed.empty()) {
     recipe.positions = std::ranges::min(use.indexed, {}, &TensorUse::Axis::extent).extent;

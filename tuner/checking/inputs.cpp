@@ -111,6 +111,16 @@ void spoil_second_row(const HostTensor& tensor) {
   store_double(&row[row.size() - size_of(dtype)], dtype, std::nan(""));
 }
 
+void fill_series(const Recipe& recipe, const HostTensor& tensor) {
+  const auto [first, last] = *recipe.series;
+  const int64_t count = tensor.view().elements();
+  for (int64_t i = 0; i < count; ++i) {
+    uint64_t value = first + (last - first) * i / std::max<int64_t>(count - 1, 1);
+    if (recipe.oddities != Oddities::None) value -= random_bits(recipe.seed, i) % (value / 4 + 1);
+    store_bits(&tensor.bytes()[i * size_of(recipe.dtype)], recipe.dtype, value);
+  }
+}
+
 class Positions {
  public:
   explicit Positions(const Recipe& recipe) : recipe_(recipe), limit_(*recipe.positions) {
@@ -190,6 +200,10 @@ uint64_t random_bits(uint64_t seed, uint64_t counter) {
 
 HostTensor generate(const Recipe& recipe) {
   HostTensor tensor(TensorView::compact(nullptr, recipe.dtype, recipe.shape));
+  if (recipe.series) {
+    fill_series(recipe, tensor);
+    return tensor;
+  }
   if (recipe.positions) {
     Positions(recipe).fill(tensor);
     return tensor;

@@ -7,6 +7,7 @@
 
 #include "isobit/tuning.h"
 #include "language/ir.h"
+#include "tuner/checking/lengths.h"
 #include "tuner/checking/tensors.h"
 
 namespace isobit::tuner {
@@ -31,6 +32,8 @@ struct Recipe {
   std::optional<int64_t> positions;
   // Once each position is named, the rest are -1: a map from global experts to local ones.
   bool is_partial_map = false;
+  // It overrides `positions`. With oddities, each value is up to a quarter less.
+  std::optional<Series> series;
   Routing routing = Routing::Uniform;
   Oddities oddities = Oddities::None;
   language::Encoding encoding = language::Encoding::Plain;

@@ -82,6 +82,7 @@ class Ranges {
     if (node.op == Op::Load || node.type.kind == Type::Float || node.type.kind == Type::Bool) {
       return {};
     }
+    if (node.op == Op::Carried || node.op == Op::Result) return {.varies = true};
     if (node.op == Op::Const) return {{}, node.value};
     if (node.op == Op::Size) return {{}, dyn_[node.value]};
     if (node.op == Op::Var) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 
+#include "language/loops.h"
 #include "reference/matrix_unit.h"
 #include "support/float8.h"
 #include "support/function_ref.h"
@@ -49,6 +50,10 @@ class Analysis {
     }
     for (const auto& [tensor, below] : ranges_of_integers(program_, nodes, dyn_)) {
       uses_[tensor].below = below;
+    }
+    for (const auto& [tensor, series] : series_of_bounds(program_, nodes, dyn_)) {
+      uses_[tensor].series = series;
+      uses_[tensor].indexed.clear();
     }
     return std::move(uses_);
   }
@@ -146,7 +151,7 @@ class Analysis {
   // A sum's weight is the chief of the tensors that it runs along.
   void note_reduction(const Node& reduction) {
     for (const TensorId source : sources_of(reduction.operands)) uses_[source].is_reduced = true;
-    if (reduction.op == Op::MaxOf) return;
+    if (reduction.op == Op::MaxOf || reduction.op == Op::Loop) return;
     if (reduction.op == Op::Fold) note_scaled_codes(reduction);
     const auto variable = static_cast<VarId>(reduction.value);
     const auto weight =
@@ -166,6 +171,7 @@ class Analysis {
       case Op::Select:
         return known->second = is_computed(node.operands[1]) || is_computed(node.operands[2]);
       case Op::Narrow:
+      case Op::Exp2:
         return known->second = program_[node.operands[0]].op != Op::Const;
       default:
         return false;
@@ -196,7 +202,8 @@ Work work_of(const Program& program, std::span<const int64_t> dyn, MatrixUnit un
       double count = 1;
       for (const VarId variable : variables) count *= extent_of(program, variable, dyn);
       work.evaluations += count;
-      if (program[id].op != Op::Dot) continue;
+      // A loop's length is only assumed, and a floor must never be too high.
+      if (program[id].op != Op::Dot || is_inside_loop(program, id)) continue;
       const DType dtype = program[program[id].operands[0]].type.dtype;
       work.matrix_flops += reference::has_float8_rule(unit, dtype) ? count : 2 * count;
     }

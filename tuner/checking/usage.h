@@ -8,6 +8,7 @@
 
 #include "language/ir.h"
 #include "support/target.h"
+#include "tuner/checking/lengths.h"
 
 namespace isobit::tuner {
 
@@ -25,6 +26,7 @@ struct TensorUse {
   // Of integers that are used as numbers, and never taken apart into bits. Random bits would make
   // each comparison go one way, and each float that is made of them huge.
   std::optional<int64_t> below;
+  std::optional<Series> series;  // Of lengths and offsets that bound a loop.
   bool is_loaded = false;
   bool is_looked_up = false;  // Another tensor's values index it.
   bool is_reduced = false;    // One of its elements reaches many results.

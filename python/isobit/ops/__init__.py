@@ -2,6 +2,7 @@
 
 from isobit.ops import _traced  # noqa: F401 (it defines the operations for tracers)
 from isobit.ops._activations import GATED, Gated, fused_gate_sigmoid_mul_add, sigmoid_mul
+from isobit.ops._attention import attention
 from isobit.ops._decode import (
     add_rms_norm,
     decode_attention,
@@ -21,6 +22,7 @@ from isobit.ops._turns import rope_turns
 __all__ = [
     "add_rms_norm",
     "add_rms_norm_in_place",
+    "attention",
     "decode_attention",
     "fused_experts",
     "fused_experts_workspace",

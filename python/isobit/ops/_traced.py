@@ -9,7 +9,7 @@ from isobit._frameworks import Tensor
 from isobit._options import from_words, values_of
 from isobit._planning import dispatch
 from isobit._schemas import define, define_in_place
-from isobit.ops import _activations, _decode, _gather, _moe, _moe_rows, _pad, _route
+from isobit.ops import _activations, _attention, _decode, _gather, _moe, _moe_rows, _pad, _route
 
 
 def _define_gated(name: str) -> None:
@@ -51,6 +51,10 @@ def _fake_experts(x: Tensor, *rest: Any) -> Tensor:
     shape = _moe_rows.result_shape(x.shape, () if ids is None else ids.shape, options)
     results = getattr(sys.modules["torch"], BY_NAME[_moe_rows.FP8_RESULTS].framework_name)
     return x.new_empty(shape, dtype=x.dtype if scale is None else results)
+
+
+def _attend(out: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
+    return dispatch(_attention.plan_attention, arguments[7:], *arguments[:7], out)
 
 
 def _choose(logits: Tensor, bias: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
@@ -109,6 +113,18 @@ define(
     _choose,
     _fake_route,
 )
+
+_ATTENTION = (
+    "Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor kv_lengths, "
+    "Tensor query_starts, Tensor? sinks, float? scale, int? window, float? softcap"
+)
+
+define(
+    f"attention({_ATTENTION}) -> Tensor",
+    lambda *arguments: _attend(None, *arguments)[0],
+    lambda q, *_: q.new_empty(q.shape),
+)
+define_in_place(f"attention_out(Tensor(a!) out, {_ATTENTION})", _attend)
 
 _ROPE = "Tensor q, Tensor k, Tensor cos, Tensor sin"
 

@@ -39,6 +39,12 @@ DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 DEVICE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 DEVICE float square_root(float value) { return __fsqrt_rn(value); }
 
+// Good to 2 ulps, and 0 below 2^-126.
+DEVICE float approximate_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // A NaN operand gives NaN, and -0 is less than +0.
 DEVICE float minimum(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -152,6 +158,13 @@ DEVICE void wait_for_copies() {
 // 2c + 1 of row r of each.
 DEVICE void load_matrices(u32 (&to)[4], const Piece* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(row)));
+}
+
+// The same, but that each matrix is transposed on the way.
+DEVICE void load_matrices_transposed(u32 (&to)[4], const Piece* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(shared_address(row)));
 }

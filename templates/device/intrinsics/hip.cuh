@@ -36,6 +36,9 @@ DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE float square_root(float value) { return sqrtf(value); }
 
+// Good to 1 ulp, and 0 below 2^-126.
+DEVICE float approximate_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+
 // A NaN operand gives NaN, and -0 is less than +0.
 DEVICE float minimum(float a, float b) {
   if (a == b) return float_of(bits_of(a) | bits_of(b));

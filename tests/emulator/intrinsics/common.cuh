@@ -29,6 +29,7 @@ DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
+DEVICE float approximate_exp2(float x) { return emulate_exp2(x); }
 DEVICE float minimum(float a, float b) { return __builtin_elementwise_minimum(a, b); }
 DEVICE float maximum(float a, float b) { return __builtin_elementwise_maximum(a, b); }
 DEVICE float widen_f16(u16 bits) { return emulate_widen_f16(bits); }

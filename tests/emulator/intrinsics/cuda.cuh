@@ -37,6 +37,10 @@ DEVICE void wait_for_copies() {
 
 DEVICE void load_matrices(u32 (&to)[4], const Piece* row) { emulate_load_matrices(to, row); }
 
+DEVICE void load_matrices_transposed(u32 (&to)[4], const Piece* row) {
+  emulate_load_matrices_transposed(to, row);
+}
+
 template <Format kFormat>
 DEVICE void multiply_16x8x16(float (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
   const u32 b[2] = {b_low, b_high};

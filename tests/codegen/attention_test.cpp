@@ -1,0 +1,116 @@
+// The attention loop gives the reference's bits on the emulated GPUs, for the shipped kernel and
+// for kernels that change its formulas.
+#include <fmt/core.h>
+#include <gmock/gmock.h>
+
+#include "isobit/error.h"
+#include "templates/templates.h"
+#include "tests/common/trial.h"
+#include "tests/emulator/emulated_device.h"
+
+namespace isobit::testing {
+namespace {
+
+// A prefill's chunk that crosses a segment's end, an empty sequence, a decode, a short prompt, and
+// two rows of no sequence. A few of the pages are out of range.
+struct Batch {
+  std::string source{*templates::kernel_source("attention")};
+  std::string sizes = "F=bf16 N=4 KV=2 D=64";
+  TrialOptions options{
+      .index_limit = 40,
+      .integers = {{"kv_lengths", {517, 0, 1100, 3}}, {"query_starts", {0, 10, 10, 11, 14}}},
+      .special_floats = false,
+      .exponent = 0};
+
+  Batch with(std::string_view settings) const {
+    return {source + fmt::format("kernel attention = attention({})", settings), sizes, options};
+  }
+
+  Batch edited(std::string_view from, std::string_view to) const {
+    Batch batch = *this;
+    EXPECT_THAT(source, ::testing::HasSubstr(from));
+    for (size_t at = 0; (at = batch.source.find(from, at)) != std::string::npos; at += to.size()) {
+      batch.source.replace(at, from.size(), to);
+    }
+    return batch;
+  }
+
+  Batch sized(std::string text) const { return {source, std::move(text), options}; }
+
+  void check(std::string_view target, std::string_view knobs) const {
+    SCOPED_TRACE(fmt::format("{} on {}: {}", sizes, target, knobs));
+    const auto device = emulated_device(target);
+    TrialOptions own = options;
+    own.unit = device->target().unit;
+    const Trial trial(source, sizes + " T=16 B=4 P=42 PAGE=24 W=48", own);
+    const codegen::Problem problem = trial.problem(device->target());
+    codegen::Schedule schedule = codegen::default_schedule(problem, trial.dyn());
+    ASSERT_EQ(schedule.back().route, "attention");
+    if (!knobs.empty())
+      schedule.back() = codegen::parse_schedule(fmt::format("attention {}", knobs))[0];
+    EXPECT_TRUE(trial.agrees(*device, problem, schedule));
+  }
+};
+
+TEST(EmulatedAttention, SchedulesOfMma) {
+  Batch().check("sm_90a", "");
+  Batch().check("sm_90a", "waves=1 listed=0 spread=4 buffers=3");
+  Batch().check("sm_80", "waves=2 listed=1 spread=2 buffers=4");
+  Batch().sized("F=bf16 N=6 KV=1 D=128").check("sm_90a", "waves=8 listed=1 buffers=6");
+  Batch().sized("F=bf16 N=1 KV=1 D=256").check("sm_80", "waves=1 listed=1");
+}
+
+TEST(EmulatedAttention, SchedulesOfMfma) {
+  Batch().check("gfx942", "waves=1 spread=2");
+  Batch().sized("F=bf16 N=3 KV=1 D=128").check("gfx90a", "waves=2 listed=1");
+  Batch().with("precise = true").sized("F=f16 N=1 KV=1 D=256").check("gfx942", "waves=4 listed=1");
+}
+
+TEST(EmulatedAttention, Options) {
+  const Batch all = Batch().with("window = 100, softcap = 30.0, sinks = true, precise = true");
+  all.sized("F=f16 N=20 KV=1 D=64").check("sm_90a", "waves=1 listed=1 spread=8");
+}
+
+// Each row must be spared the infinities and NaNs that only its neighbours see.
+TEST(EmulatedAttention, OddValuesInOddLayouts) {
+  Batch batch = Batch().with("window = 2").sized("F=bf16 N=2 KV=1 D=64");
+  batch.options.special_floats = true;
+  batch.check("sm_90a", "listed=1");
+  batch.options.placings = {{"k_cache", Placing::Transposed},
+                            {"v_cache", Placing::Shifted},
+                            {"q", Placing::Reversed},
+                            {"y", Placing::Padded}};
+  batch.check("gfx90a", "listed=1");
+}
+
+TEST(EmulatedAttention, OtherMasksAndScoresKeepTheLoop) {
+  Batch()
+      .edited("and key < end[t]", "and end[t] - 1 >= key and (key + t) % 3 != 0")
+      .edited("else product[t, n, key]",
+              "else product[t, n, key] - 0.01 * f32((n + 1) * (end[t] - key))")
+      .check("sm_90a", "waves=2 listed=1 spread=2");
+}
+
+TEST(EmulatedAttention, RefusesWhatTheLoopCannotDo) {
+  const auto refusal = [](const Batch& batch) -> std::string {
+    try {
+      batch.check("sm_90a", "");
+    } catch (const Error& error) {
+      return error.what();
+    }
+    return "";
+  };
+  using ::testing::HasSubstr;
+  EXPECT_THAT(refusal(Batch().sized("F=bf16 N=1 KV=1 D=80")),
+              HasSubstr("64, 128, 192 or 256 wide"));
+  const Batch small = Batch().sized("F=bf16 N=1 KV=1 D=64");
+  EXPECT_THAT(refusal(small.edited("j < 64", "j < 32")), HasSubstr("must have 64 keys"));
+  EXPECT_THAT(refusal(small.edited("mass * kept", "mass * 0.5")), HasSubstr("the same factor"));
+  EXPECT_THAT(refusal(small.edited("F(1)", "F(2)")), HasSubstr("weights by 1"));
+  EXPECT_THAT(refusal(small.edited("let peak = -1e30", "let peak = top")),
+              HasSubstr("the next peak"));
+  EXPECT_THAT(refusal(small.edited("8*segment + 8", "8*segment + 7")), HasSubstr("segment s must"));
+}
+
+}  // namespace
+}  // namespace isobit::testing
