@@ -59,8 +59,10 @@ std::optional<DeclaredFormat> declared_format(const std::string& path) {
   if (object.contains("context")) {
     return DeclaredFormat{kRunFormat, integer_at(object.at("context"), "isobit_format")};
   }
-  if (object.contains("format") && object.at("format") == tag_of(kTableFormat)) {
-    return DeclaredFormat{kTableFormat, integer_at(object, "version")};
+  for (const StoredFormat format : {kTableFormat, kRecordsFormat}) {
+    if (object.contains("format") && object.at("format") == tag_of(format)) {
+      return DeclaredFormat{format, integer_at(object, "version")};
+    }
   }
   if (object.contains("kernels") || is_workload_header(object)) {
     return DeclaredFormat{kWorkloadFormat, integer_at(object, "version")};

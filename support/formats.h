@@ -17,6 +17,7 @@ struct StoredFormat {
 
 inline constexpr StoredFormat kBinaryFormat{"binary", 1};
 inline constexpr StoredFormat kBundleFormat{"bundle", 1};
+inline constexpr StoredFormat kRecordsFormat{"records", 1};
 inline constexpr StoredFormat kRunFormat{"run", 1};
 inline constexpr StoredFormat kTableFormat{"table", 1};
 inline constexpr StoredFormat kWorkloadFormat{"workload", 1};

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from isobit._checkpoint import pad_checkpoint
 from isobit._model_files import CONFIGS, model_folder
+from isobit.exact import records
 
 _BAD_INPUT = 2
 _ENVIRONMENT = 3
@@ -35,6 +36,13 @@ def _run(command: str, *words: str) -> int:
         model, target, cache_len = words
         export_checkpoint(model, int(cache_len), Path(target))
         return 0
+    if command == "replay":
+        _require(command, "PyTorch and transformers", "transformers", "torch", "transformers")
+        model, path, target, dtype = words
+        served = records.read(Path(path))
+        from isobit.exact._replay import replay
+
+        return replay(model, served, target, dtype)
     _require("--ray", "Ray", "ray", "ray")
     from isobit import _ray
 

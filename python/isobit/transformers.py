@@ -18,6 +18,8 @@ from transformers.quantizers.base import HfQuantizer
 from isobit import ops, torch_ops  # noqa: F401 (A trace can't register the operations.)
 from isobit._experts_modules import BLOCK, Layer, has_hook, layer_of
 from isobit._frameworks import Tensor
+from isobit.exact._in_transformers import make_exact as make_exact
+from isobit.exact._parts import log_probs as log_probs
 
 NAME = "isobit"
 

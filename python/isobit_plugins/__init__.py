@@ -13,11 +13,19 @@ def _start(engine: str) -> None:
     if not setting:
         return
     # SGLang logs a plugin's exception and serves without the plugin, so these end the process.
-    if setting != "experts":
-        raise SystemExit(f"isobit: ISOBIT_ENGINE is {setting!r}, but must be 'experts' or unset")
+    if setting not in ("experts", "exact"):
+        raise SystemExit(
+            f"isobit: ISOBIT_ENGINE is {setting!r}, but must be 'experts', 'exact' or unset"
+        )
+    if (engine, setting) == ("sglang", "exact"):
+        raise SystemExit(
+            "isobit: SGLang's attention and sampling are not exact yet, so ISOBIT_ENGINE=exact is "
+            "for vLLM alone; set it to 'experts'"
+        )
+    module = engine if setting == "experts" else f"{engine}_exact"
     try:
         importlib.import_module("isobit.engines._startup").check_version(engine)
-        importlib.import_module(f"isobit.engines.{engine}").install()
+        importlib.import_module(f"isobit.engines.{module}").install()
     except (ImportError, AttributeError) as error:
         raise SystemExit(
             f"isobit: this {engine} lacks something that the plugin needs ({error}). Install a "

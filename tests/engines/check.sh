@@ -14,6 +14,9 @@ install "$scratch/common" --requirements "$here/requirements.txt"
 for engine; do
   echo "$engine"
   install "$scratch/$engine" "$engine"
-  PYTHONPATH=$scratch/$engine:$scratch/common${PYTHONPATH:+:$PYTHONPATH} \
-    python -m pytest --quiet --disable-warnings "$here/test_${engine%%==*}.py"
+  # A plugin stays loaded, so each file has a process of its own.
+  for file in "$here/test_${engine%%==*}"*.py; do
+    PYTHONPATH=$scratch/$engine:$scratch/common${PYTHONPATH:+:$PYTHONPATH} \
+      python -m pytest --quiet --disable-warnings "$file"
+  done
 done

@@ -17,7 +17,7 @@ class Unsupported(Exception):
     """A part of a layer stays with the engine. The message says why."""
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     # An engine's logging shows only the engine's own loggers.
     print(f"isobit: {text}", file=sys.stderr, flush=True)
 
@@ -25,7 +25,7 @@ def _say(text: str) -> None:
 def check_version(engine: str) -> None:
     version, tested = importlib.metadata.version(engine), TESTED[engine]
     if not any(f"{version}.".startswith(f"{each}.") for each in tested):
-        _say(f"warning: {engine} {version} is untested; the tested ones are {' and '.join(tested)}")
+        say(f"warning: {engine} {version} is untested; the tested ones are {' and '.join(tested)}")
 
 
 def wrap(owner: str, name: str, around: Callable[..., Any]) -> None:
@@ -65,7 +65,7 @@ class Report:
         left = [f"{engine} keeps {of(part, n)}: {why}" for (part, why), n in self._left.items()]
         if not taken and not left:
             left = ["the model has no MoE layer"]
-        _say("; ".join([f"replaced {taken or 'nothing'}", *left]))
+        say("; ".join([f"replaced {taken or 'nothing'}", *left]))
         self._taken.clear()
         self._left.clear()
         _metrics.start()

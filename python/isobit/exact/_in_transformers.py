@@ -1,0 +1,212 @@
+"""`make_exact`: a model of transformers keeps its modules and tensors, and runs the exact step."""
+
+import dataclasses
+import functools
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
+
+from isobit.exact import _parts
+from isobit.exact._attention import Sequences
+from isobit.exact._decoder import Decoder, inexact
+from isobit.exact._weights import Layer, Tensors, read_head, read_layer, tensors_of
+
+Model = TypeVar("Model")
+_RANDOM_IN_TRAINING = ("attention_dropout", "router_jitter_noise")
+
+
+def make_exact(model: Model) -> Model:
+    """Has isobit compute the whole model, with the bits of an exact engine. Returns `model`.
+
+    A token's logits then don't depend on its batch, its padding or a cache, and gradients flow. A
+    part that isn't exact is a ValueError that names it, and leaves the model as it was.
+    """
+    whole: Any = model
+    try:
+        if not hasattr(whole, "base_model"):
+            raise ValueError(f"it takes a model of transformers, not {type(model).__name__}")
+        decoder, base = Decoder(whole.config, whole.dtype), whole.base_model
+        _check_modules(whole, decoder)
+        layers = [_read(decoder, index, layer) for index, layer in enumerate(base.layers)]
+    except ValueError as error:
+        raise ValueError(f"make_exact: {error}") from None
+    base.forward = functools.partial(_run_model, whole, decoder)
+    for index, (layer, weights) in enumerate(zip(base.layers, layers, strict=True)):
+        layer.forward = functools.partial(_run_layer, layer, decoder, index)
+        if weights.moe and decoder.family == "gpt_oss":
+            _lay_by_rows(layer.mlp.experts)
+    _take_head(whole)
+    return model
+
+
+def _check_modules(model: Any, decoder: Decoder) -> None:
+    base = model.base_model
+    home = f"transformers.models.{decoder.family}.modeling_{decoder.family}"
+    if not any(kind.__module__ == home and "forward" in vars(kind) for kind in type(base).mro()):
+        raise inexact(f"{type(base).__name__}, which has code of its own,")
+    for name, child in model.named_children() if model is not base else ():
+        if name == "lm_head":
+            _read_head(child)
+        elif child is not base:
+            raise inexact(f"the model's {name}")
+    if any(hasattr(layer, "_hf_hook") for layer in base.layers):
+        raise inexact("a model that a device_map has split or offloaded")
+
+
+def _read(decoder: Decoder, index: int, layer: Any) -> Layer:
+    tensors = tensors_of(layer, f"layers.{index}.")
+    return read_layer(tensors, decoder.heads, is_transposed=decoder.family == "gpt_oss")
+
+
+def _read_head(head: Any) -> _parts.Matrix:
+    return read_head(
+        Tensors("", [*head.named_parameters("lm_head"), *head.named_buffers("lm_head")])
+    )
+
+
+def _lay_by_rows(experts: Any) -> None:
+    """The parameters keep their shapes and values. Their bytes move to where a GPU wants them."""
+    for name, weight in experts.named_parameters():
+        if name.endswith("_proj") and type(weight) is torch.nn.Parameter:
+            with torch.inference_mode(weight.is_inference()):
+                weight.data = weight.data.mT.contiguous().mT
+
+
+def _take_head(model: Any) -> None:
+    if model is not model.base_model:
+        model.lm_head.forward = functools.partial(_run_head, model.lm_head)
+
+
+def _run_head(head: Any, hidden_states: Tensor) -> Tensor:
+    matrix = _read_head(head)
+    logits = _parts.linear(hidden_states.reshape(-1, hidden_states.shape[-1]), matrix)
+    return logits.view(*hidden_states.shape[:-1], len(matrix.weight))
+
+
+@dataclasses.dataclass
+class _Step:
+    """The layers see only the tokens that aren't padding, as the rows of one matrix."""
+
+    mask: Tensor  # [B, earlier + new], on the CPU.
+    width: int  # The new columns.
+    rows: Tensor  # Where the new tokens are among all B * width.
+    sequences: Sequences
+    rope: _parts.Rope
+    cache: Any
+    router_logits: list[Tensor] | None
+
+    def padded(self, x: Tensor) -> Tensor:
+        zeros = x.new_zeros(len(self.mask) * self.width, *x.shape[1:])
+        return zeros.index_copy(0, self.rows, x).view(len(self.mask), self.width, *x.shape[1:])
+
+    def attend(
+        self, index: int, q: Tensor, k: Tensor, v: Tensor, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
+        if self.cache is not None:
+            kept = self.cache.update(*(self.padded(x).transpose(1, 2) for x in (k, v)), index)
+        if self.cache is None or self.mask.shape[1] == self.width:
+            return self.sequences.attend(q, k, v, window, sinks)
+        # A cache for a window has dropped its first columns, whether or not they were padding.
+        mask = self.mask[:, -kept[0].shape[2] :]
+        held, needed = mask.sum(1), self.mask.sum(1)
+        new = self.mask[:, -self.width :].sum(1)
+        if (
+            (held < (needed if window is None else needed.minimum(new + window - 1))) & (new > 0)
+        ).any():
+            raise ValueError(
+                "make_exact: the cache has dropped tokens of a window; pad on the left"
+            )
+        batches, columns = mask.nonzero().to(q.device).unbind(1)
+        k, v = (x[batches, :, columns] for x in kept)
+        return self.sequences.attend(q, k, v, window, sinks, held.tolist())
+
+
+def _make_step(
+    decoder: Decoder, x: Tensor, given: Any, positions: Tensor | None, cache: Any, routers: bool
+) -> _Step:
+    (batch, width), earlier = x.shape[:2], 0 if cache is None else cache.get_seq_length()
+    mask = torch.ones(batch, earlier + width, dtype=torch.bool)
+    if given is not None:
+        if not isinstance(given, Tensor) or given.shape != mask.shape:
+            found = list(given.shape) if isinstance(given, Tensor) else type(given).__name__
+            raise ValueError(f"attention_mask is {found}, but must be {list(mask.shape)}")
+        mask = given.bool().cpu()
+    is_new = mask[:, earlier:]
+    if not is_new.any():
+        raise ValueError("there is no token to compute")
+    rows = is_new.flatten().nonzero()[:, 0].to(x.device)
+    lengths, new = mask.sum(1).tolist(), is_new.sum(1).tolist()
+    if positions is not None:
+        positions = positions.expand(batch, width)
+        if given is None and not earlier:
+            # Sequences that are packed in a row start where the positions don't go on.
+            starts = positions.diff(prepend=positions[:, :1]).flatten().ne(1).nonzero()[:, 0]
+            lengths = new = starts.diff(append=starts.new_tensor([batch * width])).tolist()
+        positions = positions.flatten()[rows]
+    sequences = Sequences(lengths, new, x.device)
+    rope = decoder.rope_at(sequences.positions() if positions is None else positions)
+    return _Step(mask, width, rows, sequences, rope, cache, [] if routers else None)
+
+
+def _run_layer(layer: Any, decoder: Decoder, index: int, x: Tensor, step: _Step) -> Tensor:
+    """The tensors are found anew, since a trainer may have replaced, sharded or added some."""
+    attend = functools.partial(step.attend, index)
+    weights = _read(decoder, index, layer)
+    x, residual = decoder.layer(index, weights, x, None, step.rope, attend, step.router_logits)
+    # This is the one rounding that the next norm would make of the two.
+    return x + residual
+
+
+def _run_model(
+    model: Any,
+    decoder: Decoder,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    past_key_values: Any = None,
+    inputs_embeds: Tensor | None = None,
+    use_cache: bool | None = None,
+    **settings: Any,
+) -> Any:
+    base, config, cache = model.base_model, model.config, past_key_values
+    settings["use_cache"] = use_cache
+
+    def is_on(name: str) -> bool:
+        return bool(getattr(config, name, False) if settings.get(name) is None else settings[name])
+
+    try:
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("pass either input_ids or inputs_embeds")
+        for name in ("output_attentions", *(_RANDOM_IN_TRAINING if base.training else ())):
+            if is_on(name):
+                raise inexact(name)
+        if settings.get("is_causal") is False:
+            raise inexact("attention that isn't causal")
+        if base.training and base.gradient_checkpointing:
+            cache = None
+        elif cache is None and is_on("use_cache"):
+            cache = DynamicCache(config=config)
+        if cache is not None and type(cache) is not DynamicCache:
+            raise inexact(f"a {type(cache).__name__}")
+        x = base.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        routers = is_on("output_router_logits")
+        step = _make_step(decoder, x, attention_mask, position_ids, cache, routers)
+    except ValueError as error:
+        raise ValueError(f"make_exact: {error}") from None
+    _take_head(model)  # Resizing the vocabulary makes a new one.
+
+    x, inputs = x.flatten(0, 1)[step.rows], []
+    for layer in base.layers[: len(decoder.windows)]:
+        if is_on("output_hidden_states"):
+            inputs.append(step.padded(x))
+        x = layer(x, step=step)
+    last = step.padded(decoder.final_norm(x, None, base.norm.weight))
+    fields: dict[str, Any] = {"last_hidden_state": last, "past_key_values": cache}
+    fields["hidden_states"] = (*inputs, last) if inputs else None
+    if step.router_logits:
+        fields["router_logits"] = tuple(step.padded(y).flatten(0, 1) for y in step.router_logits)
+    output = (MoeModelOutputWithPast if decoder.has_experts else BaseModelOutputWithPast)(**fields)
+    return output.to_tuple() if settings.get("return_dict") is False else output

@@ -1,0 +1,116 @@
+"""vLLM's whole engine with ISOBIT_ENGINE=exact, on the CPU."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import vllm_on_cpu  # noqa: F401 (It must come before vLLM.)
+from layer_cases import installed_and_on
+from vllm import LLM, SamplingParams
+from vllm.plugins import load_general_plugins
+
+import isobit
+from isobit.exact import records
+from isobit.exact._replay import replay
+from isobit.transformers import make_exact
+
+sys.path.append(str(Path(__file__).parents[1] / "python"))
+from exact_models import MODELS, random_model, save_coarse_fp8, scores_of
+
+SHARED = list(range(40, 58))
+PROMPTS = [[*SHARED, 7, 3], [9], [*SHARED, 99, 12, 4, 4, 61, 30, 8, 8, 2, 71, 15, 5]]
+FILTERS = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.01}
+SETTINGS = [FILTERS, {"temperature": 0}, {"temperature": 1.5}]
+NEW = 4
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _plugin():
+    with installed_and_on(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ISOBIT_ENGINE", "exact")
+        load_general_plugins()
+    with isobit.interpreting("sm_90a"):
+        yield
+
+
+def start(folder, **options):
+    defaults = {"max_model_len": 48, "max_num_seqs": 3, "max_num_batched_tokens": 64}
+    return LLM(str(folder), skip_tokenizer_init=True, enforce_eager=True, **defaults | options)
+
+
+def generate(engine, order=(0, 1, 2), **more):
+    settings = [
+        SamplingParams(seed=index, max_tokens=NEW, logprobs=0, **SETTINGS[index], **more)
+        for index in order
+    ]
+    prompts = [{"prompt_token_ids": PROMPTS[index]} for index in order]
+    return engine.generate(prompts, settings, use_tqdm=False)
+
+
+def record_of(output):
+    return json.loads(records.from_vllm(output)[0])
+
+
+def assert_replays(outputs, folder):
+    (folder / "r").write_text("\n".join(records.from_vllm(each)[0] for each in outputs))
+    assert replay(str(folder), records.read(folder / "r"), "sm_90a", "") == 0
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_engine_has_the_bits_of_make_exact_and_of_replay(name, tmp_path):
+    model = MODELS[name]()
+    model.save_pretrained(tmp_path)
+    outputs = generate(start(tmp_path, max_num_batched_tokens=24), prompt_logprobs=0)
+    make_exact(model)
+    for record in map(record_of, outputs):
+        served = record["prompt_logprobs"][1:] + record["logprobs"]
+        assert served == scores_of(model, record["prompt_token_ids"] + record["token_ids"])
+    assert_replays(outputs, tmp_path)
+
+
+def test_fp8_with_a_scale_for_each_matrix_replays(tmp_path):
+    save_coarse_fp8("glm4_moe", tmp_path, by_rows=False)
+    assert_replays(generate(start(tmp_path), [0]), tmp_path)
+
+
+def test_batches_prefixes_and_preemption_change_no_token(tmp_path, capfd):
+    model = random_model("qwen3_moe")
+    model.save_pretrained(tmp_path)
+    engine = start(tmp_path, num_gpu_blocks_override=5, disable_log_stats=False, block_size=16)
+    assert "isobit: all 2 layers" in capfd.readouterr().err
+    together = generate(engine)
+    (preemptions,) = (each for each in engine.get_metrics() if each.name == "vllm:num_preemptions")
+    assert preemptions.value > 0
+
+    make_exact(model)
+    for index, output in enumerate(together):
+        (alone,) = generate(engine, [index])
+        assert alone.num_cached_tokens == 16 * (index != 1)
+        assert record_of(alone) | {"id": 0} == record_of(output) | {"id": 0}
+        # Each token is the one that isobit draws from the logits, at its own position.
+        tokens = torch.tensor(PROMPTS[index] + output.outputs[0].token_ids)
+        logits = model(tokens[None]).logits[0, -NEW - 1 : -1]
+        values = {key: torch.tensor([value] * NEW) for key, value in SETTINGS[index].items()}
+        values["temperature"] = values["temperature"].float()
+        positions = torch.arange(len(tokens))[-NEW:]
+        drawn = isobit.ops.sample(logits, torch.full([NEW], index), positions, **values)
+        assert drawn.tolist() == output.outputs[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("options", "part"),
+    [
+        ({"enable_lora": True}, "LoRA"),
+        ({"kv_cache_dtype": "fp8"}, "a cache of another dtype"),
+        ({"logprobs_mode": "processed_logprobs"}, "logprobs_mode"),
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        ({"hf_overrides": {"kv_lora_rank": 16}}, "latent attention"),
+        ({"hf_overrides": {"logit_scale": 0.5}}, "a scale on the logits"),
+    ],
+)
+def test_a_part_that_is_not_exact_is_refused_at_start_up(options, part, tmp_path):
+    random_model("llama").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"ISOBIT_ENGINE=exact: .*{part}.* not exact yet"):
+        start(tmp_path, **options)
