@@ -75,7 +75,7 @@ class Variation {
 };
 
 // One lane stands for all.
-Frame narrowed(const Evaluator& evaluator, const Frame& frame) {
+Frame as_one_lane(const Evaluator& evaluator, const Frame& frame) {
   const Mask& mask = frame.active;
   Frame copy = frame;
   copy.width = 1;
@@ -154,7 +154,7 @@ Value reduce_in_loop(Evaluator& evaluator, const Frame& frame, NodeId reduction)
   if (frame.width == 1 || Variation(evaluator, frame, reduction)[reduction]) {
     return reduce(evaluator, frame, node);
   }
-  return reduce(evaluator, narrowed(evaluator, frame), node);
+  return reduce(evaluator, as_one_lane(evaluator, frame), node);
 }
 
 }  // namespace isobit::codegen::map

@@ -124,7 +124,7 @@ TEST(MapCode, EveryLaunchOfTheSelftestAssemblesWithNoSpills) {
     for (const char* target : {"sm_80", "sm_90a", "sm_100"}) {
       const Case item(runtime::definition_of(cases[i].kernel), bindings, target);
       for (const codegen::Step& step : item.lower().steps) {
-        if (item.problem.plan.stages[step.stage].kind == codegen::Stage::Dot) continue;
+        if (item.problem.plan.stages[step.stage].kind != codegen::Stage::Map) continue;
         EXPECT_THAT(run_ptxas(step.unit.compile().bytes, target), HasSubstr(kNoSpills))
             << step.unit.symbol << " for " << target;
       }

@@ -80,7 +80,7 @@ void expect_good_code(const CodeObject& code, const codegen::Step& step) {
   EXPECT_TRUE(has("s_endpgm"));
   EXPECT_FALSE(has("v_fma_mixlo_f16") || has("v_fma_mixhi_f16")) << "they lose the sign of zero";
   const bool is_dot = step.unit.symbol == "isobit_mfma";
-  EXPECT_EQ(has("v_mfma_f32_16x16x16"), is_dot);
+  EXPECT_EQ(has("v_mfma_f32_16x16x16"), is_dot || step.unit.symbol == "isobit_attention_loop");
   EXPECT_TRUE(!is_dot || (has("global_load_dwordx4") && has("ds_read_b128")));
 }
 

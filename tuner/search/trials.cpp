@@ -110,7 +110,7 @@ void Trials::judge(Entry& entry) {
   const Verdict verdict = checker_->judge();
   const auto& stages = subject_.specialization.problem.plan.stages;
   if (!verdict.fault.empty() &&
-      std::ranges::count(stages, codegen::Stage::Dot, &codegen::Stage::kind) > 0) {
+      std::ranges::count(stages, codegen::Stage::Map, &codegen::Stage::kind) < std::ssize(stages)) {
     require_modelled_unit(workbench_.device);
   }
   for (Entry& other : entries_) {

@@ -48,7 +48,8 @@ void Lookahead::add_units(const Case& item) {
   const Subject subject = subject_of(item, device_.target());
   const codegen::Problem& problem = subject.specialization.problem;
   const auto& stages = problem.plan.stages;
-  if (std::ranges::count(stages, codegen::Stage::Dot, &codegen::Stage::kind) == 0) return;
+  if (std::ranges::count(stages, codegen::Stage::Map, &codegen::Stage::kind) == std::ssize(stages))
+    return;
   const TaskOptions& each = options_.each;
   const bool is_tuning = options_.task == Task::Tune;
   if (is_tuning && !each.retune && stored_entry(subject)) return;
@@ -57,7 +58,7 @@ void Lookahead::add_units(const Case& item) {
                              : std::vector<codegen::Schedule>{requested_schedule(subject, each)};
   for (const codegen::Schedule& schedule : schedules) {
     for (codegen::Step& step : codegen::lower(problem, schedule).steps) {
-      if (stages[step.stage].kind == codegen::Stage::Dot &&
+      if (stages[step.stage].kind != codegen::Stage::Map &&
           seen_.insert(hash_bytes(step.unit.identity)).second) {
         units_.push_back(std::move(step.unit));
       }
