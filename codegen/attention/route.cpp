@@ -23,13 +23,15 @@ struct Knobs {
   int listed = 0;   // A launch lists runs of tokens that share keys. Else a tile has one token.
   int spread = 1;   // The blocks that share a tile's segments.
   int buffers = 2;  // Blocks of keys or of values that shared memory holds.
+  int wgmma = 0;    // Four waves take each product together.
 };
 
 const KnobTable<Knobs> kAttentionKnobs("attention",
                                        {{"waves", &Knobs::waves, {1, 2, 4, 8}},
                                         {"listed", &Knobs::listed, {0, 1}},
                                         {"spread", &Knobs::spread, {1, 2, 4, 8, 16, 32, 64, 128}},
-                                        {"buffers", &Knobs::buffers, {2, 3, 4, 6}}});
+                                        {"buffers", &Knobs::buffers, {2, 3, 4, 6}},
+                                        {"wgmma", &Knobs::wgmma, {0, 1}, true}});
 
 constexpr int kWaveRows = 16;
 constexpr int kListThreads = 1024;
@@ -67,7 +69,9 @@ struct Tiles {
         knobs.buffers * Attention::kBlockKeys * std::max(a.key.width, a.value.width) * 2 +
         rows * (stashes_totals * a.value.width * 4 + stashes_queries * a.key.width * 2);
     fits = shared_bytes <= problem.target.shared_bytes &&
-           (!is_amd || (knobs.buffers == 2 && knobs.waves <= 4));
+           (!is_amd || (knobs.buffers == 2 && knobs.waves <= 4)) &&
+           (!knobs.wgmma ||
+            (problem.target.unit == MatrixUnit::Hopper && knobs.waves >= 4 && !stashes_queries));
   }
 
   NodeId extent(language::VarId variable) const { return *program.variables[variable].extent; }
@@ -98,6 +102,7 @@ struct Tiles {
 };
 
 // In microseconds. The lengths are data, so it assumes some. None of this has been measured.
+// So `wgmma` comes just after its twin, where the tuner tries it.
 double estimate_time(const Problem& problem, const Tiles& tiles, const Knobs& knobs,
                      std::span<const int64_t> dyn) {
   constexpr double kLaunch = 2;
@@ -128,7 +133,8 @@ double estimate_time(const Problem& problem, const Tiles& tiles, const Knobs& kn
   const double block = std::hypot(memory, arithmetic, 2 * kLatency / (knobs.buffers - 1));
   const double blocks = segments / parts * static_cast<double>(tiles.a.segment_blocks);
   return each / together * (kTileStart + blocks * block) +
-         kLaunch * (knobs.listed + (knobs.spread > 1)) + knobs.spread / parts + 0.1 * knobs.waves;
+         kLaunch * (knobs.listed + (knobs.spread > 1)) + knobs.spread / parts + 0.1 * knobs.waves +
+         0.01 * knobs.wgmma;
 }
 
 class AttentionRoute : public Route {
@@ -224,6 +230,8 @@ class AttentionRoute : public Route {
     launch.flag("kStashesQueries", tiles.stashes_queries);
     launch.part("Atom", tiles.is_amd ? dot::Part{"MfmaSquares", "attention/mfma.cuh"}
                                      : dot::Part{"MmaSquares", "attention/mma.cuh"});
+    launch.part("Products", knobs.wgmma ? dot::Part{"ByWarpgroup", "attention/wgmma.cuh"}
+                                        : dot::Part{"SquareBySquare", "attention/squares.cuh"});
     return launch;
   }
 };

@@ -60,6 +60,13 @@ TEST(EmulatedAttention, SchedulesOfMma) {
   Batch().sized("F=bf16 N=1 KV=1 D=256").check("sm_80", "waves=1 listed=1");
 }
 
+TEST(EmulatedAttention, SchedulesOfWgmma) {
+  Batch().sized("F=bf16 N=8 KV=1 D=128").check("sm_90a", "waves=8 listed=1 buffers=3 wgmma=1");
+  Batch batch = Batch().with("window = 2, precise = true").sized("F=f16 N=2 KV=1 D=64");
+  batch.options.special_floats = true;
+  batch.check("sm_90a", "waves=4 listed=1 spread=2 wgmma=1");
+}
+
 TEST(EmulatedAttention, SchedulesOfMfma) {
   Batch().check("gfx942", "waves=1 spread=2");
   Batch().sized("F=bf16 N=3 KV=1 D=128").check("gfx90a", "waves=2 listed=1");

@@ -54,7 +54,8 @@ void emulate_begin_multiplies();
 // `format` is a Format of templates/device/types.cuh.
 // The lane's part of the first operand is in `registers`, unless that is null.
 void emulate_multiply_async(int format, int width, float* sums, const unsigned* registers,
-                            unsigned long long a, unsigned long long b, bool accumulate);
+                            unsigned long long a, unsigned long long b, bool accumulate,
+                            bool transposes_b);
 void emulate_commit_multiplies();
 void emulate_wait_for_multiplies(int pending);
 }

@@ -73,6 +73,7 @@ struct Multiply {
   const float* accumulator;  // Lane 0's registers.
   uint64_t a, b;             // Descriptors.
   std::vector<uint16_t> a_read, b_read;
+  bool transposes_b = false;
 };
 
 // The registers that wgmmas in flight add to. Meanwhile the threads hold poison.

@@ -1,5 +1,5 @@
 // wgmma.m64nNk16, and k32 for e4m3, as the PTX ISA describes it. Its operands are K-major in shared
-// memory, or the first is in registers and has the descriptor 0.
+// memory, or the first is in registers and has the descriptor 0. The second may also be N-major.
 //
 // A wgmma may run at any time until it is waited for. So it reads its operands when it starts, they
 // must be the same when it ends, and in between its accumulator's registers hold poison.
@@ -29,6 +29,7 @@ struct Operands {
   const uint32_t* registers;
   uint64_t a, b;
   bool accumulate;
+  bool transposes_b;
 };
 
 Thread& self() { return Cluster::current().thread(); }
@@ -49,6 +50,19 @@ std::vector<uint16_t> read_operand(uint64_t descriptor, int first, int count) {
         swizzle_128(start + row / 8 * stride + row % 8 * 128 + piece % 2 * 16) - kSharedBase;
     require(offset < shared.size(), "a wgmma reads outside shared memory");
     std::memcpy(&rows[piece * 8], &shared[offset], 16);
+  }
+  return rows;
+}
+
+// An N-major one has a line of 64 rows for each k.
+std::vector<uint16_t> read_second(uint64_t descriptor, int width, bool is_transposed) {
+  if (!is_transposed) return read_operand(descriptor, 0, width);
+  require(width == 64, "a transposed operand is emulated only at a width of 64");
+  std::vector<uint16_t> rows(width * kDepth);
+  for (int first = 0; first < width; first += kDepth) {
+    const std::vector<uint16_t> square = read_operand(descriptor + first / 8, 0, kDepth);
+    for (int i = 0; i < kDepth * kDepth; ++i)
+      rows[(first + i % kDepth) * kDepth + i / kDepth] = square[i];
   }
   return rows;
 }
@@ -100,9 +114,12 @@ void start_multiply(DType dtype, int width, FunctionRef<Operands&(int)> lanes) {
                 lanes(lane).accumulate == first.accumulate,
             "the lanes of a wave give a wgmma different operands");
   }
-  Multiply multiply{first.sums, first.a, first.b,
+  Multiply multiply{first.sums,
+                    first.a,
+                    first.b,
                     first.registers != nullptr ? read_registers(lanes) : read_own_rows(first.a),
-                    read_operand(first.b, 0, width)};
+                    read_second(first.b, width, first.transposes_b),
+                    first.transposes_b};
   float* sum = claim_accumulator(lanes, width / 2).values.data();
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int i = 0; i < width / 2; ++i, ++sum) {
@@ -118,7 +135,8 @@ void start_multiply(DType dtype, int width, FunctionRef<Operands&(int)> lanes) {
 
 void end_multiply(const Multiply& multiply) {
   require((multiply.a == 0 || read_own_rows(multiply.a) == multiply.a_read) &&
-              read_operand(multiply.b, 0, multiply.b_read.size() / kDepth) == multiply.b_read,
+              read_second(multiply.b, multiply.b_read.size() / kDepth, multiply.transposes_b) ==
+                  multiply.b_read,
           "shared memory changed under a wgmma in flight");
   Wave& wave = *self().wave;
   Accumulator& accumulator = wave.accumulators.at(multiply.accumulator);
@@ -152,8 +170,9 @@ void emulate_begin_multiplies() {
 }
 
 void emulate_multiply_async(int format, int width, float* sums, const unsigned* registers,
-                            unsigned long long a, unsigned long long b, bool accumulate) {
-  Operands own{sums, registers, a, b, accumulate};
+                            unsigned long long a, unsigned long long b, bool accumulate,
+                            bool transposes_b) {
+  Operands own{sums, registers, a, b, accumulate, transposes_b};
   Cluster::current().converge("wgmma", own,
                               [&](auto lanes) { start_multiply(kFormats[format], width, lanes); });
 }

@@ -82,13 +82,13 @@ class AttentionLoop {
               reinterpret_cast<typename Feed::Buffer*>(shared));
 
     // A wave with no rows only helps to feed the others.
-    const bool has_rows = thread_index() / kWave * 16 < tile.rows;
+    const bool has_rows =
+        thread_index() / kWave * 16 / Config::Products::kRows * Config::Products::kRows < tile.rows;
     Row rows[Atom::kOwnRows];
 #pragma unroll
     for (int row = 0; row < Atom::kOwnRows; ++row) rows[row] = tile.row(product, Sink::place(row));
     Queries queries(shared + kQueriesAt);
     load_queries(product, rows, queries);
-    const Range open = Softmax<Config>::open_blocks(product, rows);
     Sink sink(product, tile, rows, shared + kTotalsAt);
 
 #pragma unroll 1
@@ -98,9 +98,9 @@ class AttentionLoop {
 #pragma unroll 1
       for (i64 block = own.first; block < own.last; ++block) {
         const Lines keys = feed.next_keys();
-        if (has_rows) softmax.weigh(queries, keys, block, open.has(block));
+        if (has_rows) softmax.weigh(queries, keys, block, tile.open.has(block));
         const Lines values = feed.next_values();
-        if (has_rows) softmax.add(values, open.has(block));
+        if (has_rows) softmax.add(values, tile.open.has(block));
       }
       if constexpr (kSpread > 1) {
         if (is_spread) sink.leave(segment, softmax);

@@ -20,7 +20,8 @@ struct MfmaSquares {
   };
 
   DEVICE static int row(int own) { return Fragment::row(own); }
-  DEVICE static int column(int own) { return Fragment::first_line() + Fragment::line_offset(own); }
+  DEVICE static int column(int own) { return Fragment::first_line() + column_offset(own); }
+  DEVICE static constexpr int column_offset(int own) { return Fragment::line_offset(own); }
   DEVICE static int lane_with(int row) { return (lane_index() & kPartners) + row; }
 
   struct Left {

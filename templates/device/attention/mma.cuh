@@ -23,7 +23,8 @@ struct MmaSquares {
 
   // Of the lane's own.
   DEVICE static int row(int own) { return Fragment::first_line() + Fragment::line_offset(own); }
-  DEVICE static int column(int own) { return own / 2 * Fragment::kRows + Fragment::row(own % 2); }
+  DEVICE static int column(int own) { return Fragment::row(0) + column_offset(own); }
+  DEVICE static constexpr int column_offset(int own) { return own / 2 * Fragment::kRows + own % 2; }
   // The lane that has these same columns of a row.
   DEVICE static int lane_with(int row) { return row % 8 * 4 + Fragment::row_lane(); }
 

@@ -58,6 +58,7 @@ class PagedFeed {
   template <bool kStartsValues>
   DEVICE Lines next() {
     Atom::template wait_for_pieces<kAhead - 1>();
+    Config::Products::publish_pieces();
     block_barrier();
     const int ready = slot_;
     slot_ = ready + 1 == Config::kBuffers ? 0 : ready + 1;

@@ -57,10 +57,12 @@ struct RowTile {
       segments = segments.hull(product.segments(own));
       blocks = blocks.hull(blocks_of(product, own));
       keys = keys.hull(product.keys(own));
+      open = open.overlap(blocks_of(product, own)).overlap(product.keys(own).whole_blocks());
     }
     segments = segments.hull_of_wave();
     blocks = blocks.hull_of_wave();
     keys = keys.hull_of_wave();
+    open = Product::kHasPattern ? Range::none() : open.overlap_of_wave();
   }
 
   // The blocks for which a row takes a turn.
@@ -86,4 +88,6 @@ struct RowTile {
   Range segments = Range::none();
   Range blocks = Range::none();
   Range keys = Range::none();
+  // The blocks in which every row sees every key.
+  Range open = Range::all();
 };

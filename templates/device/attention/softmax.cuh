@@ -25,30 +25,11 @@ class Softmax {
     for (int row = 0; row < kOwnRows; ++row) peaks[row] = product.first_peak(rows[row]);
   }
 
-  // The blocks in which all the wave's rows see every key.
-  DEVICE static Range open_blocks(const Product& product, const Row (&rows)[kOwnRows]) {
-    if (Product::kHasPattern) return Range::none();
-    Range open = Range::all();
-#pragma unroll
-    for (int row = 0; row < kOwnRows; ++row) {
-      open = open.overlap(RowTile<Config>::blocks_of(product, rows[row]))
-                 .overlap(product.keys(rows[row]).whole_blocks());
-    }
-    return open.overlap_of_wave();
-  }
-
   // Finds a block's weights, and scales what went before to match them.
   template <typename Queries>
   DEVICE void weigh(Queries& queries, Lines keys, i64 block, bool is_open) {
-    Sums scores[kKeySquares] = {};
-#pragma unroll
-    for (int k = 0; k < Product::kDepth / 16; ++k) {
-      const Left query = queries[k];
-#pragma unroll
-      for (int square = 0; square < kKeySquares; ++square) {
-        Atom::multiply(scores[square], query, Atom::read_keys(keys, square * 16, k * 16));
-      }
-    }
+    Sums scores[kKeySquares];
+    Config::Products::find_scores(scores, queries, keys);
     float kept[kOwnRows];
     if (is_open) {
       weigh_rows<false>(scores, block, kept);
@@ -65,14 +46,7 @@ class Softmax {
     }
     finish(masses);
     if (!is_open && has_non_finite(values)) return add_row_by_row(values);
-#pragma unroll
-    for (int key = 0; key < kKeySquares; ++key) {
-#pragma unroll
-      for (int square = 0; square < kSquares; ++square) {
-        Atom::multiply(parts[square], weights_[key],
-                       Atom::read_values(values, key * 16, square * 16));
-      }
-    }
+    Config::Products::add_values(parts, weights_, values);
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) finish(parts[square]);
   }
@@ -86,12 +60,13 @@ class Softmax {
 
   // A bit for each of the lane's 16 keys.
   DEVICE u32 seen_by(const Row& row, i64 block) const {
-    const u64 keys = product_.keys(row).in_block(block);
+    // One shift by the lane's first key leaves only constant ones.
+    const u64 keys = product_.keys(row).in_block(block) >> member(0);
     u32 seen = 0;
 #pragma unroll
     for (int own = 0; own < 16; ++own) {
-      seen |= u32((keys >> member(own) & 1) != 0 && product_.pattern(row, block, member(own)))
-              << own;
+      const bool is_inside = (keys >> (own / 4 * 16 + Atom::column_offset(own % 4)) & 1) != 0;
+      seen |= u32(is_inside && product_.pattern(row, block, member(own))) << own;
     }
     return seen;
   }

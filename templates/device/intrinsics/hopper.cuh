@@ -169,6 +169,30 @@ DEVICE void multiply_async(float* sums, u64 a, u64 b, bool accumulate);
 template <Format kFormat, int kWidth>
 DEVICE void multiply_async(float* sums, const u32* a, u64 b, bool accumulate);
 
+#define EIGHT_SUMS(i)                                                                        \
+  "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), \
+      "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define WGMMA_64X64X16(type)                                                                     \
+  asm volatile(                                                                                  \
+      "{\n.reg .pred accumulate;\nsetp.ne.b32 accumulate, %37, 0;\n"                             \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "  \
+      "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, " \
+      "%36, accumulate, 1, 1, %38;\n}"                                                           \
+      : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)                             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)),                \
+        "n"(int(kTransposed)))
+
+// The same at a width of 64. If kTransposed, `b` is 16 rows of 128 bytes, one for each k.
+template <Format kFormat, bool kTransposed>
+DEVICE void multiply_64_async(float* sums, const u32* a, u64 b, bool accumulate) {
+  if constexpr (kFormat == Format::F16) {
+    WGMMA_64X64X16("f16");
+  } else {
+    WGMMA_64X64X16("bf16");
+  }
+}
+
 // The reverse of load_matrices, but that each matrix is transposed on the way.
 DEVICE void store_matrices_transposed(Piece* row, const u32 (&from)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(

@@ -76,13 +76,18 @@ template <Format kFormat, int kWidth>
 DEVICE void multiply_async(float* sums, u64 a, u64 b, bool accumulate) {
   static_assert(kWidth % 8 == 0 && kWidth >= 8 && kWidth <= 256);
   static_assert(kFormat != Format::E4M3Fnuz);
-  emulate_multiply_async(int(kFormat), kWidth, sums, nullptr, a, b, accumulate);
+  emulate_multiply_async(int(kFormat), kWidth, sums, nullptr, a, b, accumulate, false);
 }
 
 template <Format kFormat, int kWidth>
 DEVICE void multiply_async(float* sums, const u32* a, u64 b, bool accumulate) {
   static_assert(kFormat == Format::F16 || kFormat == Format::BF16);
-  emulate_multiply_async(int(kFormat), kWidth, sums, a, 0, b, accumulate);
+  emulate_multiply_async(int(kFormat), kWidth, sums, a, 0, b, accumulate, false);
+}
+
+template <Format kFormat, bool kTransposed>
+DEVICE void multiply_64_async(float* sums, const u32* a, u64 b, bool accumulate) {
+  emulate_multiply_async(int(kFormat), 64, sums, a, 0, b, accumulate, kTransposed);
 }
 
 DEVICE void store_matrices_transposed(Piece* row, const u32 (&from)[4]) {
