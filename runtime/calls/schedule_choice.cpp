@@ -59,6 +59,31 @@ bool is_worth_trying(const codegen::Problem& problem, const codegen::Schedule& s
   return true;
 }
 
+// An earlier release may have cut the kernel into other stages. If it had the same number of
+// products, those keep their schedules, and the stages between them get the default.
+std::optional<codegen::Schedule> carried_over(const codegen::Problem& problem,
+                                              const cache::TableEntry& entry,
+                                              std::span<const int64_t> dyn) {
+  const std::vector<codegen::Stage>& stages = problem.plan.stages;
+  codegen::Schedule products;
+  try {
+    products = codegen::parse_schedule(entry.schedule);
+  } catch (const Error&) {
+    return std::nullopt;  // legal_schedule() has logged it.
+  }
+  if (products.size() == stages.size()) return std::nullopt;
+  std::erase_if(products, [](const auto& each) { return each.route == "map"; });
+  if (products.empty() || std::ssize(products) != std::ranges::count(stages, codegen::Stage::Dot,
+                                                                     &codegen::Stage::kind)) {
+    return std::nullopt;
+  }
+  codegen::Schedule schedule = codegen::default_schedule(problem, dyn);
+  for (size_t stage = 0, next = 0; stage < stages.size(); ++stage) {
+    if (stages[stage].kind == codegen::Stage::Dot) schedule[stage] = products[next++];
+  }
+  return codegen::is_legal(problem, schedule) ? std::optional(schedule) : std::nullopt;
+}
+
 // Of the tables built in from tuner/tables/, only the lines that name this program are parsed, so
 // that their size hardly slows a process's first call.
 cache::Table shipped_entries(std::string_view program) {
@@ -122,6 +147,9 @@ ScheduleChoice choose_schedule(const Specialization& specialization, std::span<c
       // A bundle also records the schedules of buckets that nobody has tuned.
       const bool exact = source.origin != "bundle" || entry->microseconds > 0;
       return {std::move(*schedule), source.origin, exact, entry->microseconds};
+    }
+    if (auto schedule = entry ? carried_over(problem, *entry, key.bucket) : std::nullopt) {
+      return {std::move(*schedule), source.origin};
     }
   }
   for (const Source& source : sources) {

@@ -87,6 +87,17 @@ TEST_F(Tables, AnEntryThatIsNotLegalIsPassedOver) {
   }
 }
 
+TEST_F(Tables, AProductKeepsItsScheduleWhenItsWeightsAreNoLongerStored) {
+  const Kernel kernel = Kernel::from_source(
+      "kernel int8<F>(x: F[dyn T, K], w: i8[N, K], s: f32[N]) -> (y: F[T, N]) {"
+      "  y[t, n] = F(dot(k: x[t, k], F(w[n, k] * s[n]))) }");
+  activation_ = specialize(kernel, bf16({{"N", 64}, {"K", 256}}));
+  store(8, "map threads=128 vector=8 | mma rows=4 waves=4 depth=128");
+  const runtime::ScheduleChoice choice = runtime::choose_schedule(activation_, Sizes{8});
+  EXPECT_EQ(choice.origin, "tuned");
+  EXPECT_EQ(choice.schedule, codegen::parse_schedule("mma rows=4 waves=4 depth=128"));
+}
+
 TEST_F(Tables, AWarmKernelTakesUpANewEntry) {
   Rig rig(host(), "silu_and_mul", bf16({{"T", 64}, {"D", 4000}}));
   const CallPlan before = rig.kernel().prepare(rig.arguments());
