@@ -21,6 +21,7 @@ constexpr int64_t kLongReduction = 32;
 // Operations in a block on the host: enough to pay for handing it to another core.
 constexpr double kHostBlockWork = 1 << 19;
 constexpr int kMaxHostLanes = 32;
+constexpr int kLoopWidening = 4;
 // Terms in a leaf on the host: eight of a Sum's groups, which then fill a register.
 constexpr int kHostLeaf = 64;
 // Vectors that a thread has in flight in a fused launch.
@@ -56,6 +57,11 @@ bool has_long_reduction_per_element(const Nest& nest) {
          longest_reduction(nest, Nest::kColumn) >= kLongReduction;
 }
 
+bool has_loop(const Program& program, const language::Store& store) {
+  return std::ranges::any_of(plan::nodes_of(program, store),
+                             [&](NodeId id) { return program[id].op == Op::Loop; });
+}
+
 void choose_width(Tiling& tiling, const language::Store& store, const Nest& nest, Layout stored,
                   const Target& target, const Knobs& knobs) {
   const Program& program = nest.program();
@@ -68,6 +74,10 @@ void choose_width(Tiling& tiling, const language::Store& store, const Nest& nest
   const auto columns = std::bit_floor<uint64_t>(assumed(program, nest.extent(Nest::kColumn)));
   tiling.width =
       cover(static_cast<int64_t>(columns), std::clamp(knobs.vector / size, 1, kMaxHostLanes));
+  // Each vector repeats all that a loop computes for the row, so the fewer the better.
+  if (!target.is_gpu() && has_loop(program, store)) {
+    tiling.width = cover(static_cast<int64_t>(columns), tiling.width * kLoopWidening);
+  }
   // Only NVIDIA GPUs need their vectors aligned.
   const int access = std::min(tiling.width * size, kWidestAccess);
   if (target.vendor != Vendor::Nvidia || access <= stored.alignment) return;

@@ -7,6 +7,7 @@
 #include "templates/templates.h"
 #include "tests/common/trial.h"
 #include "tests/emulator/emulated_device.h"
+#include "tuner/checking/usage.h"
 
 namespace isobit::testing {
 namespace {
@@ -21,6 +22,8 @@ struct Batch {
       .integers = {{"kv_lengths", {517, 0, 1100, 3}}, {"query_starts", {0, 10, 10, 11, 14}}},
       .special_floats = false,
       .exponent = 0};
+
+  int pages = 48;
 
   Batch with(std::string_view settings) const {
     return {source + fmt::format("kernel attention = attention({})", settings), sizes, options};
@@ -42,7 +45,7 @@ struct Batch {
     const auto device = emulated_device(target);
     TrialOptions own = options;
     own.unit = device->target().unit;
-    const Trial trial(source, sizes + " T=16 B=4 P=42 PAGE=24 W=48", own);
+    const Trial trial(source, fmt::format("{} T=16 B=4 P=42 PAGE=24 W={}", sizes, pages), own);
     const codegen::Problem problem = trial.problem(device->target());
     codegen::Schedule schedule = codegen::default_schedule(problem, trial.dyn());
     ASSERT_EQ(schedule.back().route, "attention");
@@ -96,6 +99,56 @@ TEST(EmulatedAttention, OtherMasksAndScoresKeepTheLoop) {
       .edited("else product[t, n, key]",
               "else product[t, n, key] - 0.01 * f32((n + 1) * (end[t] - key))")
       .check("sm_90a", "waves=2 listed=1 spread=2");
+}
+
+// Its first row has more segments than slots, and there are more runs than the grid has room for.
+TEST(EmulatedAttention, ShortSegmentsAndManyRuns) {
+  Batch batch = Batch()
+                    .sized("F=bf16 N=1 KV=1 D=64")
+                    .edited("8*segment + 8", "segment + 1")
+                    .edited("8*segment", "segment")
+                    .edited("+ 511", "+ 63")
+                    .edited("/ 512", "/ 64");
+  batch.pages = 1400;
+  batch.options.integers = {{"kv_lengths", {33000, 70, 1, 200}},
+                            {"query_starts", {1, 2, 10, 11, 14}}};
+  batch.check("sm_90a", "waves=2 listed=1 spread=2");
+}
+
+TEST(EmulatedLoops, WithNoMatrixUnitUnderSeveralSchedules) {
+  constexpr std::string_view kText = R"(
+    kernel k(x: f32[dyn T, 40], n: index[T, 40]) -> (y: bf16[T, 40]) {
+      y[t, h] = exp2_bf16(sum(j: x[t, j]) + {
+        let total = 0.0
+        for i < n[t, 0] {
+          total = total * 0.5 + sum(j < 40: x[i, j] * x[t, j])
+          for n[t, h] <= j < i + 3 { total = total + x[j, h] }
+        }
+        return total
+      })
+    })";
+  const Trial trial(kText, "T=5", {.special_floats = false, .exponent = -3});
+  for (const char* target : {"sm_90a", "gfx942"}) {
+    for (const char* knobs :
+         {"", "threads=128 group=128 vector=8", "threads=64 group=4 vector=16 unroll=2"}) {
+      EXPECT_TRUE(trial.agrees(*emulated_device(target), knobs));
+    }
+  }
+  EXPECT_TRUE(
+      Trial("attention", "F=f32 T=3 B=1 N=2 KV=1 D=8 P=8 PAGE=4 W=3",
+            {.integers = {{"kv_lengths", {9}}, {"query_starts", {0, 3}}}, .special_floats = false})
+          .agrees(*emulated_device("sm_90a")));
+}
+
+TEST(AttentionInputs, SequencesShareTheRowsAndFillTheirPages) {
+  const language::Definition kernel = parse_kernel("attention");
+  const Bindings bindings =
+      language::bind(kernel, {}, parse_bindings("F=bf16 T=30 B=3 N=2 KV=1 D=64 P=50 PAGE=16 W=7"));
+  const language::Program program = language::specialize(kernel, bindings);
+  const auto uses = tuner::usage_of(program, language::dyn_values(program, bindings));
+  EXPECT_FALSE(uses[3].series);
+  EXPECT_EQ(uses[4].series, (tuner::Series{112, 112}));
+  EXPECT_EQ(uses[5].series, (tuner::Series{0, 30}));
 }
 
 TEST(EmulatedAttention, RefusesWhatTheLoopCannotDo) {

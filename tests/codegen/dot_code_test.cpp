@@ -30,8 +30,10 @@ constexpr Call kCalls[] = {{"moe", "T=1 E=128 S=8 H=2048 I=768 F=bf16"},
                            {"gemm_add", "M=1 N=1024 K=2048 F=bf16"},
                            {"swiglu_mlp", "T=1 H=1024 I=3072 F=f16"}};
 
-// The parts of wgmma's loop that those leave out.
-constexpr Call kHopperCalls[] = {{"moe_fp8", "T=8 E=8 S=2 H=512 I=256 F=bf16",
+// Attention's largest tile, and the parts of wgmma's loop that those leave out.
+constexpr Call kHopperCalls[] = {{"attention", "F=bf16 N=32 KV=8 D=128 PAGE=16 T=999 B=2 P=99 W=99",
+                                  "map | attention waves=8 listed=1 buffers=4 wgmma=1"},
+                                 {"moe_fp8", "T=8 E=8 S=2 H=512 I=256 F=bf16",
                                   "map | wgmma rows=16 depth=128 quantize=1 scan=1 | map | wgmma "
                                   "rows=16 depth=128 spool=32 | map"},
                                  {"gemm", "M=100 N=1001 K=1001 F=e4m3", "wgmma rows=16 depth=128"}};

@@ -146,29 +146,36 @@ class Softmax {
 
   // A weight of 0 doesn't hide a NaN or an infinity that another row sees. So each row gets values
   // that are masked for it alone.
+  // Registers have no run-time index, so the squares move round to take the first place in turn.
   DEVICE void add_row_by_row(Lines values) {
 #pragma unroll 1
-    for (int wanted = 0; wanted < 16; ++wanted) {
-      const u32 seen = u32(shuffle(seen_, Atom::lane_with(wanted))) >> wanted * kOwnRows / 16 * 16;
+    for (int square = 0; square < kSquares; ++square) {
+      Sums first = parts[0];
+#pragma unroll 1
+      for (int row = 0; row < 16; ++row) add_to_row(first, row, values, square * 16);
 #pragma unroll
-      for (int square = 0; square < kSquares; ++square) {
-        Sums sums = parts[square];
+      for (int i = 1; i < kSquares; ++i) parts[i - 1] = parts[i];
+      parts[kSquares - 1] = first;
+    }
+  }
+
+  DEVICE void add_to_row(Sums& sums, int row, Lines values, int column) {
+    const u32 seen = u32(shuffle(seen_, Atom::lane_with(row))) >> row * kOwnRows / 16 * 16;
+    Sums all_rows = sums;
 #pragma unroll
-        for (int key = 0; key < kKeySquares; ++key) {
-          typename Atom::Right right = Atom::read_values(values, key * 16, square * 16);
+    for (int key = 0; key < kKeySquares; ++key) {
+      typename Atom::Right right = Atom::read_values(values, key * 16, column);
 #pragma unroll
-          for (int i = 0; i < 2 * kOwnRows; ++i) {
-            const u32 pair = seen >> (key * 4 + i % 2 * 2);
-            right.words[i] &= (pair & 1) * 0xffffu + (pair >> 1 & 1) * 0xffff0000u;
-          }
-          Atom::multiply(sums, weights_[key], right);
-        }
-#pragma unroll
-        for (int own = 0; own < 4 * kOwnRows; ++own) {
-          if (Atom::row(own / 4) == wanted)
-            parts[square].at(own / 4, own % 4) = Atom::whole(sums.at(own / 4, own % 4));
-        }
+      for (int i = 0; i < 2 * kOwnRows; ++i) {
+        const u32 pair = seen >> (key * 4 + i % 2 * 2);
+        right.words[i] &= (pair & 1) * 0xffffu + (pair >> 1 & 1) * 0xffff0000u;
       }
+      Atom::multiply(all_rows, weights_[key], right);
+    }
+#pragma unroll
+    for (int own = 0; own < 4 * kOwnRows; ++own) {
+      if (Atom::row(own / 4) != row) continue;
+      sums.at(own / 4, own % 4) = Atom::whole(all_rows.at(own / 4, own % 4));
     }
   }
 
