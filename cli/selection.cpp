@@ -31,10 +31,13 @@ std::string local_model(const std::string& model) {
 }
 
 // What was read and assumed goes to standard error if standard output is for JSON.
-Workload model_workload(const Arguments& arguments, const std::string& path) {
+Workload model_workload(const Arguments& arguments, const std::string& path, bool lists_packing) {
+  std::vector<std::string> settings = arguments.list("--set");
+  const auto sets_it = [](const std::string& text) { return text.starts_with("LIST_PACKING="); };
+  if (lists_packing && std::ranges::none_of(settings, sets_it)) settings.emplace_back("LIST_PACKING=1");
   const ModelPlan plan = plan_model(path, {.tensor_parallel = arguments.count("--tp").value_or(1),
                                            .expert_parallel = arguments.count("--ep").value_or(1),
-                                           .settings = arguments.list("--set")});
+                                           .settings = settings});
   std::FILE* out = arguments.has("--json") ? stderr : stdout;
   fmt::print(out, "{}\n", plan.summary);
   for (const std::string& note : plan.notes) fmt::print(out, "Note: {}\n", note);
@@ -140,7 +143,7 @@ std::vector<DeviceId> chosen_devices(const Arguments& arguments, bool all_alike)
   return chosen;
 }
 
-Workload named_workload(const Arguments& arguments, DeviceKind device) {
+Workload named_workload(const Arguments& arguments, DeviceKind device, bool lists_packing) {
   check_inputs(arguments);
   Workload workload;
   std::set<std::string> names;
@@ -150,7 +153,7 @@ Workload named_workload(const Arguments& arguments, DeviceKind device) {
     }
   };
   for (const std::string& model : arguments.list("--model")) {
-    add(model_workload(arguments, local_model(model)));
+    add(model_workload(arguments, local_model(model), lists_packing));
   }
   for (const std::string& subject : arguments.list("KERNEL")) {
     add(names_workload(subject) ? read_workload(subject, device)

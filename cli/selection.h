@@ -22,8 +22,9 @@ std::vector<DeviceDescription> present_devices(const Arguments& arguments);
 // Those of --device; or else the best device and, if `all_alike`, the others of its SKU.
 std::vector<DeviceId> chosen_devices(const Arguments& arguments, bool all_alike);
 
-// The cases of all the models, kernels and workloads, each once.
-Workload named_workload(const Arguments& arguments, DeviceKind device);
+// The cases of all the models, kernels and workloads, each once. The kernels that pack a model's
+// weights run once, so they are worth bundling but not tuning.
+Workload named_workload(const Arguments& arguments, DeviceKind device, bool lists_packing = false);
 
 // Those of the cases that --filter and --shard keep, under --routing.
 Workload select_cases(const Arguments& arguments, Workload workload);

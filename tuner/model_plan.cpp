@@ -9,20 +9,26 @@
 #include "isobit/moe.h"
 #include "isobit/route.h"
 #include "isobit/tuning.h"
+#include "support/arithmetic.h"
+#include "support/environment.h"
 #include "support/error.h"
 #include "support/ieee_arithmetic.h"
+#include "tuner/packed_plan.h"
 
 namespace isobit {
 namespace {
 
 constexpr int64_t kMostTokens = 16384;
 constexpr int64_t kScaleBlock = 128;
+// Engines pad each GPU's share of MXFP4 experts to a multiple of this.
+constexpr int64_t kMxfp4Shard = 64;
 
 // A kernel with all its bindings but the token count.
 struct Part {
   Kernel kernel;
   Bindings bindings;
   int64_t rows_per_token = 1;
+  Workload packing;  // What packs its weights.
 };
 
 // What is tuned for one dtype of the model.
@@ -30,6 +36,8 @@ struct Sweep {
   std::set<int64_t> tokens;
   std::set<DType> codes;        // Of FP8 experts.
   std::set<bool> fuses_shared;  // Whether shared experts are slots among the routed ones.
+  std::set<bool> packs;         // Whether the experts are packed.
+  bool lists_packing = false;
 };
 
 int64_t tensor_shard(int64_t size, std::string_view what, int64_t ways) {
@@ -70,8 +78,13 @@ int64_t shared_slots(const ModelLayer& layer) {
   return shared.width / layer.width;
 }
 
+int64_t expert_shard(const ModelLayer& layer, const WeightFormat& packed, int64_t ways) {
+  const int64_t width = tensor_shard(layer.width, "the experts' width", ways);
+  return packed.name == "mxfp4" && ways > 1 ? round_up(width, kMxfp4Shard) : width;
+}
+
 Part experts_part(const ModelLayer& layer, MoeOptions variant, const ModelOptions& options,
-                  DType dtype, int64_t shared) {
+                  DType dtype, int64_t shared, const WeightFormat& packed = {}) {
   if (layer.experts % options.expert_parallel != 0) {
     fail(ErrorKind::Argument, "the model has {} experts, which --ep {} doesn't divide",
          layer.experts, options.expert_parallel);
@@ -83,10 +96,14 @@ Part experts_part(const ModelLayer& layer, MoeOptions variant, const ModelOption
       {{"E", layer.experts / options.expert_parallel + shared},
        {"S", is_normed ? 1 : layer.top_k + shared},
        {"H", layer.channels},
-       {"I", tensor_shard(layer.width, "the experts' width", options.tensor_parallel)}},
+       {"I", expert_shard(layer, packed, options.tensor_parallel)}},
       {{"F", dtype}}};
   if (variant.expert_map) bindings.sizes["G"] = layer.experts + shared;
-  return {Kernel::from_source(moe_source(variant)), bindings, is_normed ? layer.top_k : 1};
+  tuner::PackedExperts experts;
+  if (!packed.packed_from.empty()) experts = tuner::packed_experts(packed, bindings, layer.form.gated);
+  variant.more.merge(experts.options);
+  return {Kernel::from_source(moe_source(variant)), bindings, is_normed ? layer.top_k : 1,
+          std::move(experts.packing)};
 }
 
 // Routers with a bias work in f32.
@@ -114,8 +131,16 @@ std::vector<Part> parts_of(const ModelLayer& layer, const WeightFormat& weights,
       variant.scales = *weights.fp8_scales;
       parts.push_back(experts_part(layer, variant, options, dtype, shared));
     }
-    if (!weights.fp8_scales || !weights.left_out.empty()) {
-      parts.push_back(experts_part(layer, variant_of(layer.form, dtype), options, dtype, shared));
+    for (const bool packs : sweep.packs) {
+      const auto add = [&](const WeightFormat& packed) {
+        const MoeOptions variant = variant_of(layer.form, dtype);
+        parts.push_back(experts_part(layer, variant, options, dtype, shared, packed));
+      };
+      const bool has_codes = packs && !weights.packed_from.empty();
+      if (has_codes) add(weights);
+      if ((has_codes || weights.fp8_scales) && weights.left_out.empty()) continue;
+      const bool is_lossless = has_codes ? flag_variable("ISOBIT_PACK") : packs;
+      add({.packed_from = is_lossless && dtype == DType::BF16 ? "lossless" : ""});
     }
     if (auto router = layer.router) {
       parts.push_back(router_part(layer, *router, dtype, shared));
@@ -143,9 +168,9 @@ std::map<DType, Sweep> sweeps_of(const Model& model, const ModelOptions& options
   const Signature choices{.name = "a model",
                           .text =
                               "set by its config, but for the token count T, the dtype F, the "
-                              "dtype W of FP8 experts, and FUSE_SHARED",
+                              "dtype W of FP8 experts, FUSE_SHARED, PACK and LIST_PACKING",
                           .type_parameters = {"F", "W"},
-                          .static_sizes = {"FUSE_SHARED"},
+                          .static_sizes = {"FUSE_SHARED", "PACK", "LIST_PACKING"},
                           .dyn_sizes = {"T"}};
   const bool is_fp8 = model.weights.fp8_scales.has_value();
   std::map<DType, Sweep> sweeps;
@@ -153,10 +178,15 @@ std::map<DType, Sweep> sweeps_of(const Model& model, const ModelOptions& options
     if (bindings.dtypes.contains("W") && !is_fp8) {
       fail(ErrorKind::Argument, "W is the dtype of FP8 experts, and this model has none");
     }
-    if (bindings.sizes["FUSE_SHARED"] > 1) fail(ErrorKind::Argument, "FUSE_SHARED is 0 or 1");
+    bindings.sizes.emplace("PACK", !model.weights.packed_from.empty() || flag_variable("ISOBIT_PACK"));
+    for (const std::string& name : choices.static_sizes) {
+      if (bindings.sizes[name] > 1) fail(ErrorKind::Argument, "{} is 0 or 1", name);
+    }
     bindings.dtypes.insert({{"F", model.dtype}, {"W", model.weights.codes}});
     Sweep& sweep = sweeps[bindings.dtypes.at("F")];
     sweep.fuses_shared.insert(bindings.sizes["FUSE_SHARED"] == 1);
+    sweep.packs.insert(bindings.sizes["PACK"] == 1);
+    sweep.lists_packing |= bindings.sizes["LIST_PACKING"] == 1;
     if (is_fp8) sweep.codes.insert(bindings.dtypes.at("W"));
     if (bindings.sizes.contains("T")) {
       sweep.tokens.insert(bindings.sizes.at("T"));
@@ -172,16 +202,24 @@ std::string_view scaled_by(MoeScales scales) {
   return scales == MoeScales::Channel ? "channels" : "tensors";
 }
 
+std::string experts_text(const WeightFormat& weights, const std::map<DType, Sweep>& sweeps) {
+  if (weights.fp8_scales) {
+    return fmt::format(" with FP8 experts scaled by {}", scaled_by(*weights.fp8_scales));
+  }
+  if (!sweeps.begin()->second.packs.contains(true)) return "";
+  if (!weights.packed_from.empty()) return fmt::format(" with {} experts", weights.name);
+  return sweeps.contains(DType::BF16) ? " with losslessly packed experts" : "";
+}
+
 std::string summary_of(const Model& model, const std::map<DType, Sweep>& sweeps) {
   std::string dtypes;
   for (const auto& [dtype, sweep] : sweeps)
     dtypes.append(dtypes.empty() ? "" : " and ").append(name_of(dtype));
   const ModelLayer& layer = model.layers.front();
-  const auto scales = model.weights.fp8_scales;
   return fmt::format(
       "{}: {} of {} experts, hidden size {}, width {}, {}{}, {} routing{}{}", model.type,
       layer.top_k, layer.experts, layer.hidden, layer.width, dtypes,
-      scales ? fmt::format(" with FP8 experts scaled by {}", scaled_by(*scales)) : "",
+      experts_text(model.weights, sweeps),
       layer.router ? layer.router->scoring : "its own",
       layer.shared ? fmt::format(", shared width {}", layer.shared->width) : "",
       model.layers.size() > 1 ? fmt::format("; {} kinds of layer in all", model.layers.size())
@@ -194,7 +232,7 @@ std::vector<std::string> notes_of(const Model& model, const ModelOptions& option
     if (std::ranges::count(notes, text) == 0) notes.push_back(std::move(text));
   };
   const WeightFormat& weights = model.weights;
-  if (!weights.name.empty() && !weights.fp8_scales) {
+  if (!weights.name.empty() && !weights.fp8_scales && weights.packed_from.empty()) {
     note(
         fmt::format("the weights are quantised ({}) in a way that isobit doesn't read; the plan "
                     "is for dequantised ones",
@@ -202,18 +240,23 @@ std::vector<std::string> notes_of(const Model& model, const ModelOptions& option
   }
   for (const ModelLayer& layer : model.layers) {
     const int64_t width = layer.width / options.tensor_parallel;
-    if (weights.fp8_scales == MoeScales::Block && width % kScaleBlock != 0) {
+    const int64_t padded = expert_shard(layer, weights, options.tensor_parallel);
+    const bool has_groups = options.tensor_parallel > 1 && weights.group > 0;
+    const int64_t block = weights.fp8_scales == MoeScales::Block ? kScaleBlock : has_groups ? weights.group : 1;
+    if (padded != width) {
+      note(fmt::format("an expert's width on one GPU is {}, which engines pad to {} in MXFP4", width, padded));
+    } else if (width % block != 0) {
       note(fmt::format(
           "an expert's width on one GPU is {}, which cuts the checkpoint's blocks of {}; "
           "such weights must be padded or quantised again, or the experts divided with --ep",
-          width, kScaleBlock));
+          width, block));
     }
     if (layer.shared && !is_shipped(layer.shared->form)) {
       note("the activation of a shared expert beside the others stays with the framework");
     }
   }
   if (!weights.left_out.empty()) {
-    note(fmt::format("the quantisation leaves out {}, so the plan has experts that aren't FP8 too",
+    note(fmt::format("the quantisation leaves out {}, so the plan has unquantised experts too",
                      weights.left_out));
   }
   return notes;
@@ -235,6 +278,9 @@ ModelPlan plan_model(const std::string& path, const ModelOptions& options) {
     for (const ModelLayer& layer : model.layers) {
       for (Part& part : parts_of(layer, model.weights, options, dtype, sweep)) {
         if (!names.insert(name_of(Case{part.kernel, part.bindings})).second) continue;
+        for (const Case& item : part.packing) {
+          if (sweep.lists_packing && names.insert(name_of(item)).second) plan.workload.push_back(item);
+        }
         for (const int64_t count : sweep.tokens) {
           // A count too great for any tensor is refused later, so it only must not overflow.
           const int64_t most = INT64_MAX / part.rows_per_token;

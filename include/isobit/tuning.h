@@ -59,7 +59,7 @@ struct ModelOptions {
   int64_t tensor_parallel = 1;
   int64_t expert_parallel = 1;
   // Overrides of the token counts T, the dtype F and the dtype W of FP8 experts, such as "T=1,8".
-  // By default T is every power of two up to 16,384.
+  // By default T is every power of two up to 16,384. docs/models.md has the other settings.
   std::vector<std::string> settings;
 };
 

@@ -174,12 +174,42 @@ TEST_F(Plans, TheFormatMayBeOnlyInModelOptsFile) {
                fmt::format(R"({{"quantization": {{{}}}}})", keys));
     return plan(config_with("qwen3_moe", ""));
   };
-  EXPECT_THAT(with(R"("quant_algo": "NVFP4")").notes, ElementsAre(HasSubstr("(nvfp4)")));
+  EXPECT_THAT(with(R"("quant_algo": "NVFP4")").summary, HasSubstr("with nvfp4 experts"));
   EXPECT_THAT(with(R"("quant_algo": "FP8")").summary, HasSubstr("FP8 experts scaled by tensors"));
   EXPECT_THAT(with(R"("quant_algo": "MIXED_PRECISION", "quantized_layers": {
       "layers.0.mlp.experts": {"quant_algo": "NVFP4"}, "layers.0.o_proj": {"quant_algo": "FP8"}})")
-                  .notes,
-              ElementsAre(HasSubstr("(nvfp4)")));
+                  .summary,
+              HasSubstr("with nvfp4 experts"));
+}
+
+TEST(WeightFormats, FourBitOnesSayHowToPackOrWhyNot) {
+  const auto read = [](const std::string& keys) {
+    const WeightFormat format = parse_weight_format(R"({"quantization_config": {)" + keys + "}}");
+    if (format.packed_from.empty()) return format.name;
+    return fmt::format("{} {} {}", format.packed_from, format.group, format.has_zeros);
+  };
+  const std::string gptq = R"("quant_method": "gptq", "bits": 4, "group_size": )";
+  const std::string awq = R"("quant_method": "awq", "bits": 4, "group_size": 64, "version": )";
+  const auto compressed = [](const std::string& weights) {
+    return R"("quant_method": "compressed-tensors", "config_groups": {
+        "a": {"targets": ["re:.*self_attn.*"], "weights": {"num_bits": 8}},
+        "b": {"targets": ["re:.*experts.*"], "weights": {"num_bits": 4, )" + weights + "}}}";
+  };
+  for (const auto& [keys, expected] : std::vector<std::pair<std::string, std::string>>{
+           {R"("quant_method": "mxfp4")", "mxfp4 32 false"},
+           {gptq + R"(128, "sym": true)", "gptq 128 false"},
+           {gptq + R"(32, "sym": false, "checkpoint_format": "gptq_v2")", "gptq_v2 32 true"},
+           {gptq + R"(-1, "desc_act": true)", "gptq 0 false"},
+           {gptq + R"(128, "desc_act": true)", "gptq with desc_act"},
+           {gptq + R"(128, "checkpoint_format": "marlin")", "gptq as marlin"},
+           {awq + R"("GEMM")", "awq 64 true"},
+           {awq + R"("gemv")", "awq as gemv"},
+           {compressed(R"("type": "float", "group_size": 16)"), "nvfp4 16 false"},
+           {compressed(R"("type": "float", "group_size": 64)"), "compressed-tensors"},
+           {compressed(R"("group_size": 32, "symmetric": false, "actorder": "weight")"), "int4 32 true"},
+           {compressed(R"("group_size": 32, "actorder": "group")"), "int4 with actorder"}}) {
+    EXPECT_EQ(read(keys), expected) << keys;
+  }
 }
 
 TEST_F(Plans, TooManyLayersAreRefused) {

@@ -4,6 +4,7 @@
 
 #include "isobit/constants.h"
 #include "isobit/moe.h"
+#include "isobit/pack.h"
 #include "isobit/route.h"
 #include "isobit/tuning.h"
 #include "runtime/calls/schedule_choice.h"
@@ -265,9 +266,9 @@ TEST(Models, TheTypeDecidesWhatTheKeysLeaveOut) {
   const auto source = [](const std::string& model, size_t part) {
     return plan_for_one_token(config_of(model)).workload.at(part).kernel.source();
   };
-  EXPECT_EQ(
-      source("gpt_oss", 0),
-      moe_source({.activation = "swigluoai", .w1_bias = DType::BF16, .w2_bias = DType::BF16}));
+  MoeOptions gpt_oss{.activation = "swigluoai", .w1_bias = DType::BF16, .w2_bias = DType::BF16};
+  for (const char* name : {"w1", "w2"}) gpt_oss.more.merge(packed_options({PackedFormat::Mxfp4}, name));
+  EXPECT_EQ(source("gpt_oss", 0), moe_source(gpt_oss));
   EXPECT_EQ(source("llama4_scout", 0), moe_source({.weight_on_input = true}));
   const std::string route = Kernel::load("route").source();
   const std::string unscaled = with_constant(route, "scale", 1);
@@ -305,7 +306,8 @@ TEST_F(Files, AConfigReadsAlikeHoweverItIsSavedAndFromItsFolder) {
 // Variants are expanded from one kernel, so a change to that kernel can strand their entries.
 TEST_F(Files, TheShippedTableServesModelsLayersAndRouters) {
   for (const char* model : {"gpt_oss", "llama4_scout", "deepseek_v3", "kimi_k2", "glm5"}) {
-    const Workload workload = plan_for_one_token(config_of(model), 8).workload;
+    const ModelOptions options{.tensor_parallel = 8, .settings = {"T=1", "PACK=0"}};
+    const Workload workload = plan_model(config_of(model), options).workload;
     for (const Case& item : {workload.at(0), workload.at(1)}) {
       const tuner::Subject subject = tuner::subject_of(item, find_target("sm_90a"));
       EXPECT_EQ(runtime::choose_schedule(subject.specialization, subject.dyn).origin, "shipped")
@@ -418,7 +420,7 @@ TEST_F(Files, AConfigThatIsDenseUnknownOrAmbiguousIsCalledSo) {
   EXPECT_THAT(plan(experts + R"("model_type": "new_moe")").notes,
               ElementsAre(HasSubstr("'new_moe' is unknown")));
   EXPECT_THAT(plan_for_one_token(config_of("gpt_oss")).notes,
-              ElementsAre(HasSubstr("no dtype"), HasSubstr("mxfp4")));
+              ElementsAre(HasSubstr("no dtype")));
   for (const auto& [keys, cause] : std::vector<std::pair<std::string, std::string>>{
            {R"("model_type": "llama")", "a dense model (llama)"},
            {R"("model_type": "new_moe", "ffn_experts": 16)", "ffn_experts is 16, which"},

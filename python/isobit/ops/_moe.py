@@ -10,6 +10,7 @@ from isobit import _core
 from isobit._dtypes import FLOATS, INDICES
 from isobit._frameworks import Tensor
 from isobit._options import Keywords, Value, name_in, to_words, values_of
+from isobit._packed import Packed, Weights, weights_of
 from isobit._planning import Call, Layout, dispatch, prepare_all
 from isobit._tracing import is_traced, traced_ops
 from isobit.ops._moe_rows import (
@@ -36,8 +37,8 @@ _UNGATED = "_no_mul"
 
 def fused_experts(
     hidden_states: Tensor,
-    w1: Tensor,
-    w2: Tensor,
+    w1: Tensor | Packed,
+    w2: Tensor | Packed,
     topk_weights: Tensor | None,
     topk_ids: Tensor | None,
     *,
@@ -64,6 +65,7 @@ def fused_experts(
     has gate and up rows interleaved. `expert_map` maps an id to a local expert or -1. A slot whose
     expert is absent or out of range adds nothing. Any other keyword is an option that the shipped
     kernel `fused_experts` declares, such as `limit=7.0`, `gated=False` or `transposed=True`.
+    `w1` and `w2` may each be packed.
 
     FP8 weights of [E, N, K] need scales: [E, ceil(N / 128), ceil(K / 128)] with
     `block_shape=[128, 128]`, and without it [E, N, 1] for each channel or [E] for each expert.
@@ -79,6 +81,10 @@ def fused_experts(
         Call("fused_experts").fail("inplace=True can't go with out")
     blocks = tuple(block_shape) if isinstance(block_shape, list) else block_shape
     rest, more = (apply_router_weight_on_input, global_num_experts, blocks), tuple(options.items())
+    if isinstance(w1, Packed):
+        w1, more = w1.storage, (*more, ("w1_form", w1._form))
+    if isinstance(w2, Packed):
+        w2, more = w2.storage, (*more, ("w2_form", w2._form))
     optional = (w1_scale, w2_scale, expert_map, w1_bias, w2_bias)
     tensors = (hidden_states, w1, w2, topk_weights, topk_ids, *optional)
     if not is_traced(hidden_states):
@@ -266,6 +272,20 @@ def _implied(call: Call, rows: Rows, inplace: bool, options: dict[str, Value]) -
     return implied
 
 
+def _weights(call: Call, name: str, value: Tensor, x: Layout, options: dict[str, Value]) -> Weights:
+    """Replaces the form among the options by what the kernel must be told of it."""
+    for part in ("codes", "group", "scales", "zeros", "global"):
+        if f"{name}_{part}" in options:
+            call.fail(f"{name}_{part} follows from how {name} is packed, and can't be set by name")
+    form = options.pop(f"{name}_form", None)
+    dtype = x.dtype if x.dtype in FLOATS else FP8_RESULTS
+    weights = weights_of(call, call.tensor(name, value), str(form) if form else None, name, dtype)
+    if f"{name}_codes" in weights.options and options.get("transposed"):
+        call.fail(f"{name} has 4 bits, and such weights can't be transposed")
+    options |= weights.options
+    return weights
+
+
 def plan_experts(
     settings: tuple[object, bool, int, object, Keywords, bool], *values: Tensor | None
 ) -> _core.DispatchPlan:
@@ -277,7 +297,8 @@ def plan_experts(
     except ValueError as error:
         call.fail(str(error))
     x = call.tensor("hidden_states", values[0], written=inplace)
-    w1, w2 = call.tensor("w1", values[1]), call.tensor("w2", values[2])
+    w1, first, _ = _weights(call, "w1", values[1], x, options)
+    w2, second, _ = _weights(call, "w2", values[2], x, options)
     weights, ids = call.optional("topk_weights", values[3]), call.optional("topk_ids", values[4])
     layer = _Layer(w1, w2, *map(call.optional, _Layer._fields[2:], values[5:10]))
     scale = call.optional("hidden_scale", values[10])
@@ -304,5 +325,5 @@ def plan_experts(
     by_row = [*rows, None if inplace else out]
     if layout == "contiguous":
         by_row = [each and with_one_slot(each) for each in by_row]
-    arguments = [by_row[0], w1, w2, *by_row[1:4], *layer[2:], *by_row[4:]]
+    arguments = [by_row[0], *first, *second, *by_row[1:4], *layer[2:], *by_row[4:]]
     return call.plan(kernel, [*filter(None, arguments)])
