@@ -31,7 +31,8 @@ ExitStatus run_bundle(const Arguments& arguments) {
   const DeviceKind sizes_for =
       std::ranges::all_of(targets, is_host) ? DeviceKind::Cpu : DeviceKind::Cuda;
   const std::string path = arguments.text("--out");
-  const BundleSummary made = write_bundle(path, named_workload(arguments, sizes_for, /*lists_packing=*/true), targets);
+  const BundleSummary made =
+      write_bundle(path, named_workload(arguments, sizes_for, /*lists_packing=*/true), targets);
   print({{"bundles",
           {"path", "buckets", "tuned", "binaries", "bytes"},
           {{path, made.buckets, made.tuned_buckets, made.binaries, made.bytes}}}},

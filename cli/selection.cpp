@@ -34,7 +34,8 @@ std::string local_model(const std::string& model) {
 Workload model_workload(const Arguments& arguments, const std::string& path, bool lists_packing) {
   std::vector<std::string> settings = arguments.list("--set");
   const auto sets_it = [](const std::string& text) { return text.starts_with("LIST_PACKING="); };
-  if (lists_packing && std::ranges::none_of(settings, sets_it)) settings.emplace_back("LIST_PACKING=1");
+  if (lists_packing && std::ranges::none_of(settings, sets_it))
+    settings.emplace_back("LIST_PACKING=1");
   const ModelPlan plan = plan_model(path, {.tensor_parallel = arguments.count("--tp").value_or(1),
                                            .expert_parallel = arguments.count("--ep").value_or(1),
                                            .settings = settings});

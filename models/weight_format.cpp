@@ -92,9 +92,8 @@ WeightFormat gptq_format(const Value& quantization) {
   const Value older = quantization["checkpoint_format"];
   const std::string layout = (older ? older : quantization["format"]).word();
   if (!layout.empty() && layout != "gptq" && layout != "gptq_v2") return {"gptq as " + layout};
-  const WeightFormat format =
-      int4_format(layout.empty() ? "gptq" : layout, quantization["group_size"],
-                  quantization["sym"] && !quantization["sym"].flag());
+  WeightFormat format = int4_format(layout.empty() ? "gptq" : layout, quantization["group_size"],
+                                    quantization["sym"] && !quantization["sym"].flag());
   if (format.group != 0 && quantization["desc_act"].flag()) return {"gptq with desc_act"};
   return format;
 }

@@ -92,15 +92,15 @@ Part experts_part(const ModelLayer& layer, MoeOptions variant, const ModelOption
   variant.expert_map = options.expert_parallel > 1;
   // For a norm to see each expert's output, each slot is a row of its own.
   const bool is_normed = layer.form.normed;
-  Bindings bindings{
-      {{"E", layer.experts / options.expert_parallel + shared},
-       {"S", is_normed ? 1 : layer.top_k + shared},
-       {"H", layer.channels},
-       {"I", expert_shard(layer, packed, options.tensor_parallel)}},
-      {{"F", dtype}}};
+  Bindings bindings{{{"E", layer.experts / options.expert_parallel + shared},
+                     {"S", is_normed ? 1 : layer.top_k + shared},
+                     {"H", layer.channels},
+                     {"I", expert_shard(layer, packed, options.tensor_parallel)}},
+                    {{"F", dtype}}};
   if (variant.expert_map) bindings.sizes["G"] = layer.experts + shared;
   tuner::PackedExperts experts;
-  if (!packed.packed_from.empty()) experts = tuner::packed_experts(packed, bindings, layer.form.gated);
+  if (!packed.packed_from.empty())
+    experts = tuner::packed_experts(packed, bindings, layer.form.gated);
   variant.more.merge(experts.options);
   return {Kernel::from_source(moe_source(variant)), bindings, is_normed ? layer.top_k : 1,
           std::move(experts.packing)};
@@ -178,7 +178,8 @@ std::map<DType, Sweep> sweeps_of(const Model& model, const ModelOptions& options
     if (bindings.dtypes.contains("W") && !is_fp8) {
       fail(ErrorKind::Argument, "W is the dtype of FP8 experts, and this model has none");
     }
-    bindings.sizes.emplace("PACK", !model.weights.packed_from.empty() || flag_variable("ISOBIT_PACK"));
+    bindings.sizes.emplace("PACK",
+                           !model.weights.packed_from.empty() || flag_variable("ISOBIT_PACK"));
     for (const std::string& name : choices.static_sizes) {
       if (bindings.sizes[name] > 1) fail(ErrorKind::Argument, "{} is 0 or 1", name);
     }
@@ -219,8 +220,7 @@ std::string summary_of(const Model& model, const std::map<DType, Sweep>& sweeps)
   return fmt::format(
       "{}: {} of {} experts, hidden size {}, width {}, {}{}, {} routing{}{}", model.type,
       layer.top_k, layer.experts, layer.hidden, layer.width, dtypes,
-      experts_text(model.weights, sweeps),
-      layer.router ? layer.router->scoring : "its own",
+      experts_text(model.weights, sweeps), layer.router ? layer.router->scoring : "its own",
       layer.shared ? fmt::format(", shared width {}", layer.shared->width) : "",
       model.layers.size() > 1 ? fmt::format("; {} kinds of layer in all", model.layers.size())
                               : "");
@@ -242,9 +242,12 @@ std::vector<std::string> notes_of(const Model& model, const ModelOptions& option
     const int64_t width = layer.width / options.tensor_parallel;
     const int64_t padded = expert_shard(layer, weights, options.tensor_parallel);
     const bool has_groups = options.tensor_parallel > 1 && weights.group > 0;
-    const int64_t block = weights.fp8_scales == MoeScales::Block ? kScaleBlock : has_groups ? weights.group : 1;
+    const int64_t block = weights.fp8_scales == MoeScales::Block ? kScaleBlock
+                          : has_groups                           ? weights.group
+                                                                 : 1;
     if (padded != width) {
-      note(fmt::format("an expert's width on one GPU is {}, which engines pad to {} in MXFP4", width, padded));
+      note(fmt::format("an expert's width on one GPU is {}, which engines pad to {} in MXFP4",
+                       width, padded));
     } else if (width % block != 0) {
       note(fmt::format(
           "an expert's width on one GPU is {}, which cuts the checkpoint's blocks of {}; "
@@ -279,7 +282,8 @@ ModelPlan plan_model(const std::string& path, const ModelOptions& options) {
       for (Part& part : parts_of(layer, model.weights, options, dtype, sweep)) {
         if (!names.insert(name_of(Case{part.kernel, part.bindings})).second) continue;
         for (const Case& item : part.packing) {
-          if (sweep.lists_packing && names.insert(name_of(item)).second) plan.workload.push_back(item);
+          if (sweep.lists_packing && names.insert(name_of(item)).second)
+            plan.workload.push_back(item);
         }
         for (const int64_t count : sweep.tokens) {
           // A count too great for any tensor is refused later, so it only must not overflow.

@@ -35,9 +35,11 @@ void add_packing(const Weights& weights, Workload& cases) {
   }
   if (packing.format != PackedFormat::Lossless) return;
   // An engine updates an expert by unpacking it, writing to it and packing it again.
-  const std::string unpack = with_options(Kernel::load("unpack").source(), packed_options(packing, "w"));
-  cases.push_back({Kernel::from_source(unpack),
-                   {{{"E", 1}, {"N", packing.rows}, {"K", packing.columns}}, {{"F", DType::BF16}}}});
+  const std::string unpack =
+      with_options(Kernel::load("unpack").source(), packed_options(packing, "w"));
+  cases.push_back(
+      {Kernel::from_source(unpack),
+       {{{"E", 1}, {"N", packing.rows}, {"K", packing.columns}}, {{"F", DType::BF16}}}});
 }
 
 }  // namespace
@@ -47,11 +49,12 @@ PackedExperts packed_experts(const WeightFormat& format, const Bindings& layer, 
   const int64_t width = layer.sizes.at("I");
   PackedExperts experts;
   const auto add = [&](const char* name, int64_t parts, int64_t rows, int64_t columns) {
-    const Packing sizes{.rows = parts * rows,
-                        .columns = columns,
-                        .group = format.group,
-                        .scale_dtype = layer.dtypes.at("F") == DType::F16 ? DType::F16 : DType::BF16,
-                        .has_zeros = format.has_zeros};
+    const Packing sizes{
+        .rows = parts * rows,
+        .columns = columns,
+        .group = format.group,
+        .scale_dtype = layer.dtypes.at("F") == DType::F16 ? DType::F16 : DType::BF16,
+        .has_zeros = format.has_zeros};
     const auto layout = [&](const std::string& source) {
       return runtime::published_layout(source, layer.sizes.at("E"), sizes, parts);
     };

@@ -94,7 +94,9 @@ def _check_names(experts: Any, is_normed: bool) -> None:
 
 def _check_fp8(experts: Any, form: _core.ExpertForm) -> None:
     if not experts.down_proj.dtype.is_floating_point:
-        raise ValueError("its weights are packed in 4 bits")
+        if experts.down_proj_scale_inv.element_size() != 1:
+            raise ValueError("its weights have 4 bits, but their scales aren't e8m0")
+        return
     if list(experts.block_size or ()) != [BLOCK, BLOCK]:
         raise ValueError(f"it has FP8 scales for blocks of {experts.block_size}")
     if form.gated and experts.intermediate_dim % BLOCK:

@@ -11,13 +11,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, modeling_utils
 from transformers.integrations import finegrained_fp8, moe
 from transformers.quantizers.base import HfQuantizer
 
-from isobit import ops, torch_ops  # noqa: F401 (A trace can't register the operations.)
+from isobit import _packed_loading, ops, torch_ops  # noqa: F401 (A trace can't register them.)
 from isobit._experts_modules import BLOCK, Layer, has_hook, layer_of
 from isobit._frameworks import Tensor
+from isobit._pack import pack
+from isobit._packed import Packed
 from isobit.exact._in_transformers import make_exact as make_exact
 from isobit.exact._parts import log_probs as log_probs
 
@@ -44,9 +46,16 @@ def _checked(experts: Any) -> Layer:
     return layer
 
 
-def _by_rows(experts: Any, name: str) -> Tensor:
+def _by_rows(experts: Any, name: str) -> Tensor | Packed:
     """Weights as [experts, outputs, inputs]."""
+    if getattr(experts, name).dtype == torch.int8:  # MXFP4, in a model of FP8.
+        scales = getattr(experts, f"{name}_scale_inv").data
+        with torch.inference_mode(scales.is_inference()):
+            packed = pack(getattr(experts, name).data, "mxfp4", scales=scales)
+            _packed_loading.hold(experts, name, packed)
     weights = getattr(experts, name)
+    if form := getattr(experts, "_isobit_forms", {}).get(name):
+        return Packed(weights, form)
     if not experts.is_transposed:
         return weights
     may_move = type(weights) is torch.nn.Parameter and not torch.compiler.is_compiling()
@@ -78,7 +87,7 @@ def _run(experts: Any, layer: Layer, x: Tensor, ids: Tensor, weights: Tensor) ->
         more["w2_bias"] = experts.down_proj_bias
     # Tuning tables have the layer with f32 scales and router weights.
     options = layer.options
-    if w2.element_size() == 1:
+    if not isinstance(w2, Packed) and w2.element_size() == 1:
         more["w1_scale"] = getattr(experts, f"{layer.first}_scale_inv").float()
         more["w2_scale"] = experts.down_proj_scale_inv.float()
         options = {**options, "block_shape": [BLOCK, BLOCK]}
@@ -138,7 +147,12 @@ def _uses_isobit(config: Any) -> bool:
     return getattr(config, "_experts_implementation", None) == NAME
 
 
-def _around(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
+def _refuse_if_packed(model: Any, action: str) -> None:
+    if any(hasattr(module, "_isobit_forms") for module in model.modules()):
+        raise ValueError(f"isobit has packed this model's experts, so it can't be {action}")
+
+
+def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """Replaces a method with the decorated function, which gets the method first."""
 
     def replace(function: Callable[..., Any]) -> None:
@@ -174,8 +188,39 @@ def _after_quantizing(
 def _before_switching(method: Callable[..., Any], model: Any, experts_implementation: Any) -> None:
     is_whole = not isinstance(experts_implementation, dict)
     names = [experts_implementation] if is_whole else experts_implementation.values()
+    if any(name != NAME for name in names):
+        _refuse_if_packed(model, "switched to another implementation")
     _check_model(model, lambda _: NAME in names)
     method(model, experts_implementation)
+
+
+@_around(modeling_utils, "get_hf_quantizer")
+def _choose_quantizer(
+    function: Callable[..., Any], config: Any, quantization_config: Any, *rest: Any, **more: Any
+) -> Any:
+    """A quantization_config that the caller gives, such as one that dequantises, is obeyed."""
+    is_ours = _uses_isobit(config) and quantization_config is None
+    if not is_ours or (quantizer := _packed_loading.quantizer_for(config)) is None:
+        return function(config, quantization_config, *rest, **more)
+    device_map = rest[0] if rest else more["device_map"]
+    return quantizer, config, device_map
+
+
+@_around(modeling_utils, "convert_and_load_state_dict_in_model")
+def _load_weights(function: Callable[..., Any], model: Any, state_dict: Any, **more: Any) -> Any:
+    def load(state: Any) -> Any:
+        return function(model, state, **more)
+
+    quantizer = more["load_config"].hf_quantizer if "load_config" in more else more["hf_quantizer"]
+    if not isinstance(quantizer, _packed_loading.Quantizer):
+        return load(state_dict)
+    return _packed_loading.load(model, state_dict, quantizer.quantization, load)
+
+
+@_around(PreTrainedModel, "save_pretrained")
+def _before_saving(method: Callable[..., Any], model: Any, *rest: Any, **more: Any) -> Any:
+    _refuse_if_packed(model, "saved")
+    return method(model, *rest, **more)
 
 
 # The first releases of version 5 take only their own names.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <numeric>
 #include <string>
 
@@ -48,8 +49,7 @@ TensorView matrix_at(const TensorView& view, int64_t index) {
 std::string packing_text(const Packing& packing, std::span<const int64_t> leading) {
   std::vector<int64_t> shape(leading.begin(), leading.end());
   shape.insert(shape.end(), {packing.rows, packing.columns});
-  const std::string text =
-      fmt::format("{}{}", format_name(packing.format), language::shape_text(shape));
+  std::string text = fmt::format("{}{}", format_name(packing.format), language::shape_text(shape));
   if (packing.format != PackedFormat::Int4) return text;
   return fmt::format("{} with {} scales for groups of {} and {}zeros", text,
                      name_of(packing.scale_dtype), packing.group, packing.has_zeros ? "" : "no ");

@@ -193,7 +193,8 @@ TEST(WeightFormats, FourBitOnesSayHowToPackOrWhyNot) {
   const auto compressed = [](const std::string& weights) {
     return R"("quant_method": "compressed-tensors", "config_groups": {
         "a": {"targets": ["re:.*self_attn.*"], "weights": {"num_bits": 8}},
-        "b": {"targets": ["re:.*experts.*"], "weights": {"num_bits": 4, )" + weights + "}}}";
+        "b": {"targets": ["re:.*experts.*"], "weights": {"num_bits": 4, )" +
+           weights + "}}}";
   };
   for (const auto& [keys, expected] : std::vector<std::pair<std::string, std::string>>{
            {R"("quant_method": "mxfp4")", "mxfp4 32 false"},
@@ -206,7 +207,8 @@ TEST(WeightFormats, FourBitOnesSayHowToPackOrWhyNot) {
            {awq + R"("gemv")", "awq as gemv"},
            {compressed(R"("type": "float", "group_size": 16)"), "nvfp4 16 false"},
            {compressed(R"("type": "float", "group_size": 64)"), "compressed-tensors"},
-           {compressed(R"("group_size": 32, "symmetric": false, "actorder": "weight")"), "int4 32 true"},
+           {compressed(R"("group_size": 32, "symmetric": false, "actorder": "weight")"),
+            "int4 32 true"},
            {compressed(R"("group_size": 32, "actorder": "group")"), "int4 with actorder"}}) {
     EXPECT_EQ(read(keys), expected) << keys;
   }

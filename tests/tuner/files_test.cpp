@@ -267,7 +267,8 @@ TEST(Models, TheTypeDecidesWhatTheKeysLeaveOut) {
     return plan_for_one_token(config_of(model)).workload.at(part).kernel.source();
   };
   MoeOptions gpt_oss{.activation = "swigluoai", .w1_bias = DType::BF16, .w2_bias = DType::BF16};
-  for (const char* name : {"w1", "w2"}) gpt_oss.more.merge(packed_options({PackedFormat::Mxfp4}, name));
+  for (const char* name : {"w1", "w2"})
+    gpt_oss.more.merge(packed_options({PackedFormat::Mxfp4}, name));
   EXPECT_EQ(source("gpt_oss", 0), moe_source(gpt_oss));
   EXPECT_EQ(source("llama4_scout", 0), moe_source({.weight_on_input = true}));
   const std::string route = Kernel::load("route").source();
@@ -419,8 +420,7 @@ TEST_F(Files, AConfigThatIsDenseUnknownOrAmbiguousIsCalledSo) {
   const std::string experts = R"("num_experts": 4, "num_experts_per_tok": 2, "dtype": "float16", )";
   EXPECT_THAT(plan(experts + R"("model_type": "new_moe")").notes,
               ElementsAre(HasSubstr("'new_moe' is unknown")));
-  EXPECT_THAT(plan_for_one_token(config_of("gpt_oss")).notes,
-              ElementsAre(HasSubstr("no dtype")));
+  EXPECT_THAT(plan_for_one_token(config_of("gpt_oss")).notes, ElementsAre(HasSubstr("no dtype")));
   for (const auto& [keys, cause] : std::vector<std::pair<std::string, std::string>>{
            {R"("model_type": "llama")", "a dense model (llama)"},
            {R"("model_type": "new_moe", "ffn_experts": 16)", "ffn_experts is 16, which"},

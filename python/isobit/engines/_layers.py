@@ -12,6 +12,7 @@ import torch
 from isobit import _core, ops
 from isobit._frameworks import Tensor
 from isobit._planning import prepare_all
+from isobit.engines._packing import PackedMatrices
 from isobit.engines._startup import Unsupported
 
 Options = dict[str, Any]
@@ -56,6 +57,7 @@ class Experts(_Warmed):
         dtype: torch.dtype,
         weight_on_input: bool,
         activation: Options,
+        matrices: PackedMatrices,
         **options: Any,
     ) -> None:
         """`activation` has that keyword of `fused_experts`, and any options that go with it."""
@@ -70,6 +72,7 @@ class Experts(_Warmed):
             raise Unsupported(str(error).splitlines()[0]) from error
         options |= activation | {"apply_router_weight_on_input": weight_on_input}
         super().__init__(most_tokens, options)
+        self._matrices = matrices
 
     def __call__(
         self,
@@ -91,6 +94,7 @@ class Experts(_Warmed):
             "hidden_scale": hidden_scale,
             "out": out,
         }
+        others |= self._matrices.weights(others["w1"], others["w2"])
         if self._options.get("layout") == "batched":  # Its shapes never change.
             rows, others = {}, rows | others
         self._warm_up(ops.fused_experts, rows, others)

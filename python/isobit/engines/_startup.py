@@ -46,6 +46,7 @@ class Report:
     def __init__(self) -> None:
         self._taken: collections.Counter[str] = collections.Counter()
         self._left: collections.Counter[tuple[str, str]] = collections.Counter()
+        self.packed_layers = 0
 
     def offer(self, part: str, take: Callable[[], None]) -> None:
         """`take` raises Unsupported before it changes anything, or else replaces the part."""
@@ -65,7 +66,9 @@ class Report:
         left = [f"{engine} keeps {of(part, n)}: {why}" for (part, why), n in self._left.items()]
         if not taken and not left:
             left = ["the model has no MoE layer"]
-        say("; ".join([f"replaced {taken or 'nothing'}", *left]))
+        packed = [f"packed {of('weights', self.packed_layers)}"] if self.packed_layers else []
+        say("; ".join([f"replaced {taken or 'nothing'}", *packed, *left]))
+        self.packed_layers = 0
         self._taken.clear()
         self._left.clear()
         _metrics.start()

@@ -19,12 +19,16 @@ from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend, is_sbo_enabled
 
 from isobit._frameworks import Tensor
+from isobit.engines import _sglang_packing
 from isobit.engines._layers import Experts, Options, Router, require_fp8_block
+from isobit.engines._packing import PackedMatrices, is_lossless_on
 from isobit.engines._startup import Report, Unsupported, wrap
 
 _METHODS = ("UnquantizedFusedMoEMethod", "Fp8MoEMethod")
 # For each exchange of tokens, the runner for which SGLang keeps the checkpoint's weights.
 _RUNNERS = {"none": "triton", "deepep": "deep_gemm"}
+
+_report = Report()
 
 
 def _activation(config: Any, info: Any) -> Options:
@@ -75,7 +79,7 @@ def _narrow_biases(layer: Any, dtype: torch.dtype) -> None:
             each.data = each.data.to(dtype)
 
 
-def _without_exchange(config: Any, info: Any, make: Callable[..., Experts]) -> Callable[..., Any]:
+def _without_exchange(config: Any, device: Any, make: Callable[..., Experts]) -> Callable[..., Any]:
     on_input, combines = config.apply_router_weight_on_input, not config.no_combine
     is_weighted = combines or on_input or getattr(config, "no_combine_keep_router_weight", False)
     factor = config.routed_scaling_factor or 1.0 if combines else 1.0
@@ -86,7 +90,6 @@ def _without_exchange(config: Any, info: Any, make: Callable[..., Experts]) -> C
     # The ids are local already. Tuning tables have a divided layer with a map, so it gets one.
     expert_map = None
     if config.num_local_experts < config.num_experts:
-        device = info.w2_weight.device
         expert_map = torch.arange(config.num_experts, dtype=torch.int32, device=device)
 
     def fused(dispatched: Any, info: Any, _: Any) -> Any:
@@ -131,6 +134,32 @@ def _with_deepep(runner: Any, info: Any, make: Callable[..., Experts]) -> Callab
     return fused
 
 
+def _maker(
+    config: Any, settings: Any, activation: Options, matrices: PackedMatrices
+) -> Callable[..., Experts]:
+    on_input = config.apply_router_weight_on_input
+    return functools.partial(
+        Experts, _most_tokens(settings), config.params_dtype, on_input, activation, matrices
+    )
+
+
+def _take_codes(layer: Any, settings: Any) -> None:
+    """Experts of 4 bits, before SGLang rearranges them for a kernel of its own."""
+    quantization, config = _sglang_packing.quantization_of(layer), layer.moe_runner_config
+    if not get_moe_a2a_backend().is_none():
+        raise Unsupported(
+            f"they have 4 bits, and --moe-a2a-backend is {get_moe_a2a_backend().value}"
+        )
+    if settings.enable_lora or settings.lora_paths:
+        raise Unsupported("LoRA is on")
+    if layer.should_fuse_routed_scaling_factor_in_topk:
+        config = dataclasses.replace(config, routed_scaling_factor=None)
+    matrices, activation = PackedMatrices(_report), _activation(config, None)
+    device = next(layer.parameters()).device
+    fused = _without_exchange(config, device, _maker(config, settings, activation, matrices))
+    _sglang_packing.take_codes(layer, matrices, quantization, activation, fused)
+
+
 def _take_experts(layer: Any, settings: Any) -> None:
     method, config, exchange = layer.quant_method, layer.moe_runner_config, get_moe_a2a_backend()
     if type(method).__name__ not in _METHODS:
@@ -149,15 +178,12 @@ def _take_experts(layer: Any, settings: Any) -> None:
     info = method.get_triton_quant_info(layer)
     require_fp8_block(info.block_shape)
     require_fp8_block(getattr(info, "w2_block_shape", None))
-    make = functools.partial(
-        Experts,
-        _most_tokens(settings),
-        config.params_dtype,
-        config.apply_router_weight_on_input,
-        _activation(config, info),
-    )
+    matrices = PackedMatrices(_report)
+    make = _maker(config, settings, _activation(config, info), matrices)
     if exchange.is_none():
-        runner.fused_func = _without_exchange(config, info, make)
+        runner.fused_func = _without_exchange(config, info.w2_weight.device, make)
+        if is_lossless_on():
+            _sglang_packing.pack_bf16(layer, matrices)
     else:
         runner.fused_func = _with_deepep(runner, info, make)
     _narrow_biases(layer, config.params_dtype)
@@ -214,15 +240,21 @@ def _select_experts(
     return original(hidden_states, router_logits, topk_config, layer_id=layer_id, **extras)
 
 
+def _build_layer(original: Callable[..., None], layer: Any, *rest: Any, **more: Any) -> None:
+    original(layer, *rest, **more)
+    if _sglang_packing.has_codes(layer):
+        settings = runtime_context.get_server_args()
+        _report.offer("experts", functools.partial(_take_codes, layer, settings))
+
+
 def _load_model(original: Callable[..., Any], runner: Any, *rest: Any, **more: Any) -> Any:
     result, settings = original(runner, *rest, **more), runner.server_args
-    report = Report()
     for module in runner.model.modules():
-        if isinstance(module, FusedMoE):
-            report.offer("experts", functools.partial(_take_experts, module, settings))
+        if isinstance(module, FusedMoE) and not _sglang_packing.has_codes(module):
+            _report.offer("experts", functools.partial(_take_experts, module, settings))
         elif isinstance(module, TopK):
-            report.offer("router", functools.partial(_take_router, module, settings))
-    report.announce("SGLang")
+            _report.offer("router", functools.partial(_take_router, module, settings))
+    _report.announce("SGLang")
     return result
 
 
@@ -230,4 +262,5 @@ def _load_model(original: Callable[..., Any], runner: Any, *rest: Any, **more: A
 def install() -> None:
     # SGLang's own HookRegistry would log a missing hook and go on without it.
     wrap("sglang.srt.layers.moe.topk", "select_experts", _select_experts)
+    wrap(f"{FusedMoE.__module__}:FusedMoE", "__init__", _build_layer)
     wrap("sglang.srt.model_executor.model_runner:ModelRunner", "load_model", _load_model)

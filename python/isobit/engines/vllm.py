@@ -22,7 +22,9 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from isobit._frameworks import Tensor
+from isobit.engines import _vllm_packing
 from isobit.engines._layers import Experts, Options, Router, require_fp8_block
+from isobit.engines._packing import PackedMatrices, is_lossless_on
 from isobit.engines._startup import Report, Unsupported, wrap
 
 # A subclass may compute anything, so only these very classes are known.
@@ -51,6 +53,11 @@ class IsobitExperts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
     @staticmethod
     def activation_format() -> Any:
         return mk.FusedMoEActivationFormat.Standard
+
+    def moe_problem_size(self, x: Tensor, w1: Tensor, w2: Tensor, ids: Tensor) -> Any:
+        """Packed weights have two axes. vLLM takes only the number of experts from them."""
+        w1, w2 = (w if w.dim() == 3 else w[..., None] for w in (w1, w2))
+        return super().moe_problem_size(x, w1, w2, ids)
 
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceNoOP()
@@ -192,7 +199,8 @@ def _take_experts(runner: Any) -> None:
     method = layer.quant_method
     is_fp8 = type(method).__name__ in _FP8_METHODS
     _require_plain(runner)
-    if not is_fp8 and type(method).__name__ != "UnquantizedFusedMoEMethod":
+    quantization = _vllm_packing.quantization_of(layer)
+    if not is_fp8 and not quantization and type(method).__name__ != "UnquantizedFusedMoEMethod":
         raise Unsupported(f"they are run by {type(method).__name__}")
     if config.moe_backend != "auto":
         raise Unsupported(f"--moe-backend is {config.moe_backend}")
@@ -209,11 +217,13 @@ def _take_experts(runner: Any) -> None:
         if method.fp8_backend == Fp8MoeBackend.MARLIN:
             raise Unsupported("this GPU has no FP8 products")
     is_batched = exchange == "deepep_low_latency"
+    matrices = PackedMatrices(_report)
     run = Experts(
         _most_tokens(config),
         config.in_dtype,
         layer.apply_router_weight_on_input and not is_batched,
         _activation(config),
+        matrices,
         layout="batched" if is_batched else None,
     )
     # DeepEP sends rows that are quantised by blocks in half the bytes.
@@ -225,8 +235,12 @@ def _take_experts(runner: Any) -> None:
     # For Triton's kernels, vLLM leaves the weights as the checkpoint has them.
     if is_fp8:
         method.fp8_backend = Fp8MoeBackend.TRITON
+    elif quantization:
+        _vllm_packing.take_codes(method, matrices, quantization)
     else:
         method.unquantized_backend = UnquantizedMoeBackend.TRITON
+        if is_lossless_on():
+            _vllm_packing.take_bf16(method, matrices)
 
 
 def _groups(router: Any, experts: int) -> Options:

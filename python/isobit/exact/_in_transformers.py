@@ -54,6 +54,8 @@ def _check_modules(model: Any, decoder: Decoder) -> None:
             raise inexact(f"the model's {name}")
     if any(hasattr(layer, "_hf_hook") for layer in base.layers):
         raise inexact("a model that a device_map has split or offloaded")
+    if any(hasattr(module, "_isobit_forms") for module in base.modules()):
+        raise inexact("a model whose experts are packed in 4 bits")
 
 
 def _read(decoder: Decoder, index: int, layer: Any) -> Layer:

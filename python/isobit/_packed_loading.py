@@ -1,0 +1,166 @@
+"""Loads a 4-bit checkpoint into a model of transformers, whose experts stay in 4 bits.
+
+transformers has its own rules for each family, which rename a checkpoint's tensors and stack its
+experts. So that they needn't be repeated here, each expert's weight goes through them as a number.
+Where the numbers end up tells which tensors to pack together.
+"""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from isobit import _core, _published
+from isobit._experts_modules import has_hook
+from isobit._frameworks import Tensor
+from isobit._pack import unpack
+from isobit._packed import Packed
+from isobit._published import Quantization, first_of, pack_published
+
+_ORDERS = ("g_idx", "weight_g_idx")
+_UNUSED = ("weight_shape", "input_scale", "input_global_scale")
+_LEAVES = _published.CODES + _published.SCALES + _published.ZEROS + _published.GLOBAL_SCALES
+# gpt-oss stacks its experts, and joins a tensor's name to its layer's by an underscore.
+_NAME = re.compile(rf"(.*)\.({'|'.join(_LEAVES + _ORDERS + _UNUSED)})|(.*_proj)_(blocks|scales)")
+_EXPERT = re.compile(r"\bexperts\.\d+\.")
+_TRANSPOSED = ("gptq", "gptq_v2", "awq")
+
+# By the name of each, the tensors of one linear layer. They are read when they are indexed.
+Leaves = dict[str, Any]
+
+
+class _Settings(QuantizationConfigMixin):
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        vars(self).update({"quant_method": "modelopt", **settings})
+
+
+class Quantizer(HfQuantizer):
+    """Takes the place of transformers' own, which would dequantise the experts."""
+
+    def __init__(self, settings: Mapping[str, Any], quantization: Quantization) -> None:
+        super().__init__(_Settings(settings))
+        self.quantization = quantization
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return False
+
+    @property
+    def is_trainable(self) -> bool:
+        return False
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        is_packed = param.dim() == 3 and ".experts." in param_name
+        return 0.6 if is_packed else float(param.element_size())
+
+
+def quantizer_for(config: Any) -> Quantizer | None:
+    fields = config.to_dict()
+    settings = fields.get("quantization_config") or fields.get("text_config", {}).get(
+        "quantization_config"
+    )
+    modelopt = Path(config.name_or_path, "hf_quant_config.json")
+    if not settings and config.name_or_path and modelopt.is_file():
+        settings = json.loads(modelopt.read_text("utf-8")).get("quantization")
+    found = _core.weight_format(json.dumps({"quantization_config": settings}, default=str))
+    if found.name.endswith(("desc_act", "actorder")):
+        raise ValueError(f"isobit doesn't read act-order checkpoints, and this is {found.name}")
+    # Beside FP8 layers, transformers loads MXFP4 experts as they are.
+    if not found.packed_from or settings.get("quant_method") == "fp8":
+        return None
+    return Quantizer(
+        settings, Quantization(found.packed_from, found.group or None, found.has_zeros)
+    )
+
+
+def _quantised_layers(state: dict[str, Any]) -> dict[str, Leaves]:
+    """Takes them out of `state`. Each goes by the name of the weight that it stands for."""
+    layers: dict[str, dict[str, str]] = {}
+    for match in filter(None, map(_NAME.fullmatch, state)):
+        name = f"{match[1]}.weight" if match[1] else match[3]
+        layers.setdefault(name, {})[match[2] or match[4]] = match[0]
+    return {
+        name: {leaf: state.pop(key) for leaf, key in keys.items()}
+        for name, keys in layers.items()
+        if first_of(_published.CODES, keys) and first_of(_published.SCALES, keys)
+    }
+
+
+def _read(leaves: Leaves, device: Any = "cpu") -> Leaves:
+    return {name: each[...].to(device) for name, each in leaves.items() if name not in _UNUSED}
+
+
+def _joined(experts: list[list[Leaves]], quantization: Quantization, device: Any) -> Leaves:
+    """The tensors of all the experts. Each has one layer, or a gate and an up."""
+    outputs = -1 if quantization.format in _TRANSPOSED else 0
+
+    def join(name: str, parts: list[Leaves]) -> Tensor:
+        tensors = [part[name] for part in parts]
+        if name in _published.GLOBAL_SCALES:
+            return torch.cat([each.reshape(1) for each in tensors])
+        if name in _published.ZEROS and len(parts) > 1 and _rows(parts[0], outputs) % 8:
+            raise ValueError("the zeros of gate and up can't be joined in the middle of a word")
+        return torch.stack(tensors) if name in _ORDERS else torch.cat(tensors, outputs)
+
+    read = [[_read(part, device) for part in parts] for parts in experts]
+    return {name: torch.stack([join(name, parts) for parts in read]) for name in read[0][0]}
+
+
+def _rows(leaves: Leaves, outputs: int) -> int:
+    scales: Tensor = first_of(_published.SCALES, leaves)
+    return int(scales.shape[outputs])
+
+
+def hold(experts: Any, name: str, packed: Packed) -> None:
+    """Has the parameter `name` hold these weights' storage, which then moves with the module."""
+    storage = torch.nn.Parameter(packed.storage, requires_grad=False)
+    vars(storage)["_is_hf_initialized"] = True
+    setattr(experts, name, storage)
+    experts._isobit_forms = {**getattr(experts, "_isobit_forms", {}), name: packed._form}
+
+
+def _pack_experts(experts: Any, layers: list[Leaves], quantization: Quantization) -> None:
+    for name, numbers in list(experts.named_parameters(recurse=False)):
+        if numbers.dtype != torch.int64:
+            continue
+        chosen = [[layers[i] for i in parts] for parts in numbers.flatten(1).tolist()]
+        if "blocks" in chosen[0][0]:
+            tensors = _read(chosen[0][0], numbers.device)
+        elif len(chosen[0]) == 1 or getattr(experts, "is_concatenated", True):
+            tensors = _joined(chosen, quantization, numbers.device)
+        else:
+            raise ValueError(f"{type(experts).__name__} interleaves the checkpoint's gate and up")
+        hold(experts, name, pack_published(tensors, quantization))
+
+
+def load(
+    model: Any, state: dict[str, Any], quantization: Quantization, original: Callable[..., Any]
+) -> Any:
+    """`original` loads a state as transformers does. Layers other than the experts are unpacked."""
+    state, dtype = dict(state), model.config.dtype
+    layers: list[Leaves] = []
+    has_hooks = any(map(has_hook, model.modules()))
+    for name, leaves in _quantised_layers(state).items():
+        is_stacked = "blocks" in leaves
+        if is_stacked or (has_hooks and _EXPERT.search(name)):
+            state[name] = torch.full((1,) * (2 + is_stacked), len(layers), device="cpu")
+            layers.append(leaves)
+            continue
+        try:
+            state[name] = unpack(pack_published(_read(leaves), quantization), dtype)
+        except ValueError as error:
+            raise ValueError(
+                f"isobit can't read {name} as {quantization.format}: {error}"
+            ) from None
+    result = original(state)
+    for module in filter(has_hook, model.modules()):
+        _pack_experts(module, layers, quantization)
+    return result
