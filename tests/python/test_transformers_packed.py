@@ -27,7 +27,7 @@ SMALL = {
 }
 QWEN = transformers.Qwen3MoeConfig(**SMALL, num_experts=11, moe_intermediate_size=64)
 MIXTRAL = transformers.MixtralConfig(**SMALL, num_local_experts=11, intermediate_size=64)
-GPT_OSS = transformers.GptOssConfig(**SMALL, num_local_experts=4, intermediate_size=64, head_dim=32)
+GPT_OSS = transformers.GptOssConfig(**SMALL, num_local_experts=4, intermediate_size=64, head_dim=64)
 
 
 def compressed(**weights):
