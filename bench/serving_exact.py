@@ -73,6 +73,8 @@ def serve(arguments: argparse.Namespace, case: str) -> dict[str, Any]:
         )
         for seed in range(len(prompts))
     ]
+    if case == "prefix caching":  # Half of the prompts are then cached, and prefixes of the rest.
+        engine.generate(prompts[::2], settings[::2], use_tqdm=False)
     outputs = engine.generate(prompts, settings, use_tqdm=False)
     metrics = {each.name: each for each in engine.get_metrics()}
     return {

@@ -81,7 +81,7 @@ def quantizer_for(config: Any) -> Quantizer | None:
     )
 
 
-def _quantised_layers(state: dict[str, Any]) -> dict[str, Leaves]:
+def quantised_layers(state: dict[str, Any]) -> dict[str, Leaves]:
     """Takes them out of `state`. Each goes by the name of the weight that it stands for."""
     layers: dict[str, dict[str, str]] = {}
     for match in filter(None, map(_NAME.fullmatch, state)):
@@ -98,7 +98,7 @@ def _read(leaves: Leaves, device: Any = "cpu") -> Leaves:
     return {name: each[...].to(device) for name, each in leaves.items() if name not in _UNUSED}
 
 
-def _joined(experts: list[list[Leaves]], quantization: Quantization, device: Any) -> Leaves:
+def joined(experts: list[list[Leaves]], quantization: Quantization, device: Any) -> Leaves:
     """The tensors of all the experts. Each has one layer, or a gate and an up."""
     outputs = -1 if quantization.format in _TRANSPOSED else 0
 
@@ -135,7 +135,7 @@ def _pack_experts(experts: Any, layers: list[Leaves], quantization: Quantization
         if "blocks" in chosen[0][0]:
             tensors = _read(chosen[0][0], numbers.device)
         elif len(chosen[0]) == 1 or getattr(experts, "is_concatenated", True):
-            tensors = _joined(chosen, quantization, numbers.device)
+            tensors = joined(chosen, quantization, numbers.device)
         else:
             raise ValueError(f"{type(experts).__name__} interleaves the checkpoint's gate and up")
         hold(experts, name, pack_published(tensors, quantization))
@@ -148,7 +148,7 @@ def load(
     state, dtype = dict(state), model.config.dtype
     layers: list[Leaves] = []
     has_hooks = any(map(has_hook, model.modules()))
-    for name, leaves in _quantised_layers(state).items():
+    for name, leaves in quantised_layers(state).items():
         is_stacked = "blocks" in leaves
         if is_stacked or (has_hooks and _EXPERT.search(name)):
             state[name] = torch.full((1,) * (2 + is_stacked), len(layers), device="cpu")

@@ -17,7 +17,7 @@ from isobit.exact._replay import replay
 from isobit.transformers import make_exact
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
-from exact_models import MODELS, random_model, save_coarse_fp8, scores_of
+from exact_models import MODELS, four_bit_model, random_model, save_coarse_fp8, scores_of
 
 SHARED = list(range(40, 58))
 PROMPTS = [[*SHARED, 7, 3], [9], [*SHARED, 99, 12, 4, 4, 61, 30, 8, 8, 2, 71, 15, 5]]
@@ -68,6 +68,23 @@ def test_the_engine_has_the_bits_of_make_exact_and_of_replay(name, tmp_path):
         served = record["prompt_logprobs"][1:] + record["logprobs"]
         assert served == scores_of(model, record["prompt_token_ids"] + record["token_ids"])
     assert_replays(outputs, tmp_path)
+
+
+def test_mxfp4_experts_replay(tmp_path):
+    four_bit_model("mxfp4", tmp_path)
+    assert_replays(generate(start(tmp_path), [0]), tmp_path)
+
+
+def test_packing_changes_no_bit(tmp_path, monkeypatch):
+    monkeypatch.setenv("ISOBIT_PACK", "1")
+    model = random_model("mixtral")
+    for weight in model.parameters():
+        weight.data[weight == 0] = 0.01  # Scattered zeros would keep it plain.
+    model.save_pretrained(tmp_path)
+    engine = start(tmp_path)
+    (dtypes,) = engine.apply_model(lambda model: {each.dtype for each in model.parameters()})
+    assert torch.uint8 in dtypes
+    assert_replays(generate(engine, [0]), tmp_path)
 
 
 def test_fp8_with_a_scale_for_each_matrix_replays(tmp_path):

@@ -5,6 +5,7 @@ and the choice among GPU kernels for the layers. Import this before anything els
 """
 
 import contextlib
+import gc
 import os
 import types
 
@@ -56,7 +57,7 @@ from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method  #
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts  # noqa: E402
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend  # noqa: E402
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend  # noqa: E402
-from vllm.model_executor.layers.quantization import fp8  # noqa: E402
+from vllm.model_executor.layers.quantization import fp8, mxfp4  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
 from vllm.v1.engine import core  # noqa: E402
 from vllm.v1.worker import gpu_worker, worker_base  # noqa: E402
@@ -70,6 +71,7 @@ unquantized_fused_moe_method.select_unquantized_moe_backend = lambda **_: (
     UnquantizedMoeBackend.TRITON,
     TritonExperts,
 )
+mxfp4.select_mxfp4_moe_backend = lambda _: (mxfp4.Mxfp4MoeBackend.MARLIN, TritonExperts)
 fp8.select_fp8_moe_backend = lambda **_: (Fp8MoeBackend.TRITON, TritonExperts)
 fp8.init_fp8_linear_kernel = lambda **_: types.SimpleNamespace(input_quant_key=lambda: None)
 
@@ -77,6 +79,7 @@ fp8.init_fp8_linear_kernel = lambda **_: types.SimpleNamespace(input_quant_key=l
 class Worker(gpu_worker.Worker):
     def init_device(self):
         self.device = torch.device("cpu")
+        gc.freeze()  # vLLM collects several times as it starts, which is slow.
         destroy_model_parallel()  # That of the last engine.
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
@@ -88,7 +91,7 @@ class Worker(gpu_worker.Worker):
 
     def determine_available_memory(self):
         self.model_runner.profile_run()
-        return 1 << 24
+        return 1 << 18
 
     def compile_or_warm_up_model(self):
         return worker_base.CompilationTimes(0, 0)

@@ -6,6 +6,7 @@ import re
 
 import torch
 import transformers
+from packed_cases import int4, mxfp4, nvfp4
 from safetensors.torch import load_file, save_file
 
 SIZES = {
@@ -101,6 +102,48 @@ def save_coarse_fp8(family, folder, by_rows):
     config.quantization_config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
     config.save_pretrained(folder)
     return model
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": False}
+# The family, the config's settings, the maker of a matrix, and the names of its tensors.
+FOUR_BITS = {
+    "mxfp4": ("gpt_oss", {"quant_method": "mxfp4"}, mxfp4, ("_blocks", "_scales")),
+    "gptq": (
+        "mixtral",
+        GPTQ,
+        functools.partial(int4, format="gptq"),
+        (".qweight", ".scales", ".qzeros"),
+    ),
+    "nvfp4": (
+        "qwen3_moe",
+        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+        nvfp4,
+        (".weight", ".weight_scale", ".weight_scale_2"),
+    ),
+}
+
+
+def four_bit_model(format, folder):
+    """Saves and loads a checkpoint with such experts, and but for gpt-oss such a q_proj."""
+    family, settings, make, leaves = FOUR_BITS[format]
+    model = random_model(family)
+    model.save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    pattern = r"_proj$" if family == "gpt_oss" else r"\.experts\.|q_proj"
+    for name in [name for name in tensors if re.search(pattern, name)]:
+        weights = make(*(tensors[name].mT if family == "gpt_oss" else tensors[name]).shape)
+        codes = weights.codes.unflatten(-1, (-1, 16)) if family == "gpt_oss" else weights.codes
+        values = [codes, *(each for key, each in weights.keywords.items() if key != "format")]
+        del tensors[name]
+        tensors |= {
+            name.removesuffix(".weight") + a: b for a, b in zip(leaves, values, strict=True)
+        }
+    save_file(tensors, folder / "model.safetensors")
+    model.config.quantization_config = settings
+    model.config.save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, experts_implementation="isobit"
+    )
 
 
 MODELS = {family: functools.partial(random_model, family) for family in FAMILIES}

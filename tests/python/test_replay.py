@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from exact_models import MODELS, random_model, save_coarse_fp8, scores_of
+from exact_models import FOUR_BITS, MODELS, four_bit_model, random_model, save_coarse_fp8, scores_of
 from helpers import run_command
 
 import isobit
@@ -17,12 +17,13 @@ from isobit.exact._replay import replay  # noqa: E402
 REQUESTS = [([5, 17, 80, 3, 44, 9, 61], [12, 99, 7]), ([8], [31, 2])]
 
 
-def serve(model, folder, target="sm_90a"):
-    """Saves the model, and returns the records that it would serve on the target."""
-    model.save_pretrained(folder)
+def serve(model, folder=None):
+    """Saves the model, and returns the records that it would serve on an H100."""
+    if folder:
+        model.save_pretrained(folder)
     lines = []
     for prompt, completion in REQUESTS:
-        with isobit.interpreting(target):
+        with isobit.interpreting("sm_90a"):
             scores = [None, *scores_of(exact.make_exact(model), prompt + completion)]
         lines.append(
             {
@@ -49,6 +50,11 @@ def status_of(folder, lines, target="sm_90a"):
 def test_a_checkpoint_gives_the_bits_of_make_exact(name, tmp_path, capsys):
     assert status_of(tmp_path, serve(MODELS[name](), tmp_path)) == 0
     assert "all 11 log-probabilities of 2 records" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("format", FOUR_BITS)
+def test_a_4_bit_checkpoint_gives_them_too(format, tmp_path):
+    assert status_of(tmp_path, serve(four_bit_model(format, tmp_path))) == 0
 
 
 @pytest.mark.parametrize("by_rows", [False, True], ids=["matrices", "rows"])

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from exact_models import FAMILIES, MODELS, SIZES, random_model
+from exact_models import FAMILIES, MODELS, SIZES, four_bit_model, random_model
 from helpers import DEVICE, assert_same_bits
 
 import isobit
@@ -115,6 +115,20 @@ def test_gradients_pass_through_fp8_weights():
         exact.make_exact(each)(ids, labels=ids).loss.backward()
     ours, expected = (each.model.embed_tokens.weight.grad for each in (model, plain))
     assert distance(ours, expected.float()) < 0.35
+
+
+def test_packed_experts_have_the_bits_and_the_gradients_of_their_values(tmp_path):
+    model, plain = four_bit_model("mxfp4", tmp_path).to(DEVICE), random_model("gpt_oss").to(DEVICE)
+    for ours, other in zip(model.model.layers, plain.model.layers, strict=True):
+        for name, form in ours.mlp.experts._isobit_forms.items():
+            packed = isobit.Packed(getattr(ours.mlp.experts, name), form)
+            getattr(other.mlp.experts, name).data = isobit.unpack(packed).mT
+    ids = tokens(1, 6)
+    results = [exact.make_exact(each)(ids, labels=ids) for each in (model, plain)]
+    assert_same_bits(*(each.logits.detach() for each in results))
+    sum(each.loss for each in results).backward()
+    ours, expected = (each.model.embed_tokens.weight.grad for each in (model, plain))
+    assert distance(ours, expected.float()) < 0.01
 
 
 @pytest.mark.parametrize(

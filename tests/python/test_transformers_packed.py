@@ -126,8 +126,6 @@ def test_gpt_oss_loads_as_published_and_stays_with_isobit(tmp_path):
     assert_same_bits(*logits_of(model, load(write(tmp_path / "plain", GPT_OSS, plain))))
     with pytest.raises(ValueError, match="can't be switched"):
         model.set_experts_implementation("eager")
-    with pytest.raises(ValueError, match="packed in 4 bits"):
-        isobit.transformers.make_exact(model)
     with pytest.raises(ValueError, match="can't be saved"):
         model.save_pretrained(tmp_path / "again")
 

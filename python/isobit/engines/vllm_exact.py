@@ -17,8 +17,10 @@ from vllm.platforms import current_platform
 
 from isobit import ops
 from isobit._frameworks import Tensor
-from isobit.engines import _metrics
-from isobit.engines._startup import say, wrap
+from isobit._published import Quantization
+from isobit.engines import _metrics, _vllm_packing
+from isobit.engines._packing import PackedMatrices, is_lossless_on
+from isobit.engines._startup import Report, Unsupported, say, wrap
 from isobit.engines._vllm_attention import Backend
 from isobit.exact import _parts
 from isobit.exact._decoder import Decoder, inexact
@@ -63,7 +65,7 @@ _SETTINGS: tuple[tuple[str, tuple[object, ...], str], ...] = (
 def _at_start_up() -> Iterator[None]:
     try:
         yield
-    except ValueError as error:
+    except (ValueError, Unsupported) as error:
         raise ValueError(f"ISOBIT_ENGINE=exact: {error}") from None
 
 
@@ -95,8 +97,14 @@ def _attention_of(layer: Any) -> Any:
 
 
 def _tensors_of(module: Any, prefix: str, inner: str = "") -> Tensors:
-    named = module.named_parameters(inner)
-    return Tensors(prefix, [(name, each) for name, each in named if "attn.attn." not in name])
+    named = {name: x for name, x in module.named_parameters(inner) if "attn.attn." not in name}
+    for path, experts in module.named_modules():
+        if find_packed := getattr(experts, "isobit_packed", None):
+            # The parameters of the scales are stubs by now.
+            stale = [name for name in named if name.startswith((f"{path}.w13_", f"{path}.w2_"))]
+            named = {name: x for name, x in named.items() if name not in stale or "bias" in name}
+            named[f"{path}.w13_weight"], named[f"{path}.w2_weight"] = find_packed().values()
+    return Tensors(prefix, named.items())
 
 
 class _Model:
@@ -104,7 +112,6 @@ class _Model:
 
     def __init__(self, model: Any, decoder: Decoder, vocabulary: int) -> None:
         self._model, self._decoder, self._vocabulary = model, decoder, vocabulary
-        self.find_weights()
 
     def find_weights(self) -> None:
         self._layers: list[tuple[Layer, Any]] = []
@@ -145,9 +152,23 @@ def _keep_as_loaded(model: Any) -> None:
         method = getattr(module, "quant_method", None)
         if method is None or name.endswith("attn.attn"):
             continue
-        if type(method).__name__ not in _METHODS:
-            raise inexact(f"{name}, whose weights are run by {type(method).__name__},")
-        method.process_weights_after_loading = lambda _: None
+        kind, quantization = type(method).__name__, _vllm_packing.quantization_of(module)
+        if kind not in _METHODS and not quantization:
+            raise inexact(f"{name}, whose weights are run by {kind},")
+        method.process_weights_after_loading = _skip
+        if quantization or (kind == "UnquantizedFusedMoEMethod" and is_lossless_on()):
+            _pack_when_loaded(module, quantization)
+
+
+def _pack_when_loaded(experts: Any, quantization: Quantization | None) -> None:
+    method, matrices = experts.quant_method, PackedMatrices(Report())
+    if quantization:
+        pack = functools.partial(matrices.pack_codes, quantization=quantization)
+        method.process_weights_after_loading = pack
+        experts.isobit_packed = lambda: matrices.weights(**matrices.storage_in(experts))
+    else:
+        _vllm_packing.take_bf16(method, matrices)
+        experts.isobit_packed = lambda: matrices.weights(experts.w13_weight, experts.w2_weight)
 
 
 def _build_model(original: Callable[..., Any], *, vllm_config: Any, **more: Any) -> Any:
@@ -167,7 +188,8 @@ def _build_model(original: Callable[..., Any], *, vllm_config: Any, **more: Any)
 
 def _finish_loading(original: Callable[..., None], model: Any, *rest: Any, **more: Any) -> None:
     original(model, *rest, **more)
-    model.isobit.find_weights()
+    with _at_start_up():
+        model.isobit.find_weights()
     say(f"all {len(model.model.layers)} layers, the log-probabilities and the sampling are exact")
     _metrics.start()
 
@@ -211,6 +233,11 @@ def install() -> None:
     wrap("vllm.config:VllmConfig", "__post_init__", _configure)
     wrap(loader, "initialize_model", _build_model)
     wrap(loader, "process_weights_after_loading", _finish_loading)
+    # vLLM would pad MXFP4 experts to the sizes that its own kernels take.
+    padding = "mxfp4_round_up_hidden_size_and_intermediate_size"
+    wrap(
+        "vllm.model_executor.layers.quantization.mxfp4", padding, lambda _, __, h, i, **___: (h, i)
+    )
     attention = "vllm.model_executor.layers.attention.attention"
     wrap(attention, "get_attn_backend", lambda *_, **__: Backend)
     wrap(f"{sampling}.sampler:Sampler", "sample", _sample)

@@ -9,10 +9,11 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
+from isobit._packed import Packed
 from isobit.exact import _parts
 from isobit.exact._attention import Sequences
 from isobit.exact._decoder import Decoder, inexact
-from isobit.exact._weights import Layer, Tensors, read_head, read_layer, tensors_of
+from isobit.exact._weights import Layer, Tensors, read_head, read_layer
 
 Model = TypeVar("Model")
 _RANDOM_IN_TRAINING = ("attention_dropout", "router_jitter_noise")
@@ -54,12 +55,13 @@ def _check_modules(model: Any, decoder: Decoder) -> None:
             raise inexact(f"the model's {name}")
     if any(hasattr(layer, "_hf_hook") for layer in base.layers):
         raise inexact("a model that a device_map has split or offloaded")
-    if any(hasattr(module, "_isobit_forms") for module in base.modules()):
-        raise inexact("a model whose experts are packed in 4 bits")
 
 
 def _read(decoder: Decoder, index: int, layer: Any) -> Layer:
-    tensors = tensors_of(layer, f"layers.{index}.")
+    named = dict([*layer.named_parameters(), *layer.named_buffers()])
+    for name, form in getattr(getattr(layer.mlp, "experts", None), "_isobit_forms", {}).items():
+        named[f"mlp.experts.{name}"] = Packed(named[f"mlp.experts.{name}"], form)
+    tensors = Tensors(f"layers.{index}.", named.items())
     return read_layer(tensors, decoder.heads, is_transposed=decoder.family == "gpt_oss")
 
 
@@ -71,8 +73,8 @@ def _read_head(head: Any) -> _parts.Matrix:
 
 def _lay_by_rows(experts: Any) -> None:
     """The parameters keep their shapes and values. Their bytes move to where a GPU wants them."""
-    for name, weight in experts.named_parameters():
-        if name.endswith("_proj") and type(weight) is torch.nn.Parameter:
+    for weight in experts.parameters():
+        if weight.dim() == 3 and type(weight) is torch.nn.Parameter:
             with torch.inference_mode(weight.is_inference()):
                 weight.data = weight.data.mT.contiguous().mT
 

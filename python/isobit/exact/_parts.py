@@ -14,6 +14,8 @@ from torch.nn import functional
 
 from isobit import ops
 from isobit._kernel import Kernel, load
+from isobit._pack import unpack
+from isobit._packed import Packed
 
 BLOCK = 128
 
@@ -62,20 +64,23 @@ class Matrix(NamedTuple):
     # For FP8: one for each block of 128 by 128, or else [..., R, 1] for R equal runs of rows.
     scale: Tensor | None = None
     has_blocks: bool = False
+    form: str | None = None  # Of experts that are packed, whose `weight` is their storage.
+
+    def operand(self, weight: Tensor) -> Tensor | Packed:
+        return Packed(weight, self.form) if self.form else weight
 
     def scales(self) -> Tensor | None:
         """As the operations take them. They are made anew, as a trainer may overwrite `scale`."""
         if self.scale is None or self.has_blocks:
             return self.scale if self.scale is None else self.scale.float()
-        repeats = self.weight.shape[-2] // self.scale.shape[-2]
-        return (
-            self.scale.float()
-            if repeats == 1
-            else self.scale.float().repeat_interleave(repeats, -2)
-        )
+        scale, repeats = self.scale.float(), self.weight.shape[-2] // self.scale.shape[-2]
+        return scale if repeats == 1 else scale.repeat_interleave(repeats, -2)
 
     def values(self, dtype: torch.dtype) -> Tensor:
         """The weights that the codes stand for."""
+        if self.form:
+            unpacked: Tensor = unpack(Packed(self.weight, self.form), dtype)
+            return unpacked
         scales = self.scales()
         if scales is None:
             return self.weight
@@ -227,7 +232,7 @@ def experts(
         more = {"w1_scale": first.scales(), "w2_scale": second.scales(), **form}
         more |= {"w1_bias": biases[0], "w2_bias": biases[1]}
         more["block_shape"] = [BLOCK, BLOCK] if first.has_blocks else None
-        return ops.fused_experts(x, w1, w2, weights, ids, **more)
+        return ops.fused_experts(x, first.operand(w1), second.operand(w2), weights, ids, **more)
 
     def formula(x: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, *biases: Any) -> Tensor:
         # Unbinding gives each stacked tensor one gradient, where indexing gives one per expert.

@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from isobit import ops
-from isobit._model_files import CONFIG, model_folder
+from isobit._model_files import CONFIGS, model_folder
 from isobit._planning import interpreting
 from isobit.exact import _parts
 from isobit.exact._attention import Sequences
@@ -95,7 +95,7 @@ def _run_layer(
     checkpoint: Checkpoint, decoder: Decoder, index: int, batches: Sequence[_Batch], bar: Any
 ) -> None:
     prefix = f"model.layers.{index}."
-    tensors = Tensors(prefix, checkpoint.layer(prefix).items())
+    tensors = Tensors(prefix, checkpoint.under(prefix).items())
     weights = read_layer(tensors, decoder.heads, is_transposed=decoder.family == "gpt_oss")
     for batch in batches:
         sequences = batch.sequences()
@@ -115,10 +115,10 @@ def replay(model: str, records: Sequence[Record], target: str, dtype_name: str) 
         raise ValueError(f"--dtype must be {' or '.join(_DTYPES)}, not {dtype_name!r}")
     with interpreting(target):
         ops.log_probs(torch.zeros(1, 1))  # A wrong target is refused before any download.
-    folder = model_folder(model, only=[CONFIG, "*.safetensors", "*.safetensors.index.json"])
+    folder = model_folder(model, only=[*CONFIGS, "*.safetensors", "*.safetensors.index.json"])
     config = read_config(folder)
     dtype = _DTYPES[dtype_name or ("f16" if config.dtype == torch.float16 else "bf16")]
-    decoder, checkpoint = Decoder(config, dtype), Checkpoint(folder, dtype)
+    decoder, checkpoint = Decoder(config, dtype), Checkpoint(folder, config, dtype)
     batches = _embedded(checkpoint, records)
     work = sum(len(batch.x) for batch in batches) * (len(decoder.windows) + 1)
     differences: list[str] = []

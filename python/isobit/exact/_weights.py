@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from isobit._packed import Packed
 from isobit.exact._parts import BLOCK, Matrix
 
 _CODES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
@@ -62,9 +63,15 @@ def _plain_name(name: str) -> str:
 class Tensors:
     """The tensors under `prefix`, each of which must be taken once."""
 
-    def __init__(self, prefix: str, named: Iterable[tuple[str, Tensor]]) -> None:
+    def __init__(self, prefix: str, named: Iterable[tuple[str, Tensor | Packed]]) -> None:
         self._prefix = prefix
-        self._left = {plain: (name, t) for name, t in named if (plain := _plain_name(name))}
+        self._left: dict[str, tuple[str, Tensor]] = {}
+        self._forms: dict[str, str] = {}
+        for name, tensor in named:
+            if plain := _plain_name(name):
+                self._left[plain] = name, tensor.storage if isinstance(tensor, Packed) else tensor
+            if isinstance(tensor, Packed):
+                self._forms[plain] = tensor._form
 
     def has(self, module: str) -> bool:
         return any(name.startswith(f"{module}.") for name in self._left)
@@ -89,7 +96,7 @@ class Tensors:
         weight, bias = self.take(f"{module}.weight"), self.optional(f"{module}.bias")
         if weight.dtype not in _CODES:
             self.finish(f"{module}.weight")
-            return Matrix(weight, bias)
+            return Matrix(weight, bias, form=self._forms.get(f"{module}.weight"))
         scale = self.optional(f"{module}.weight_scale_inv")
         scale = self.take(f"{module}.weight_scale") if scale is None else scale
         *experts, rows, columns = weight.shape
@@ -119,7 +126,7 @@ class Tensors:
 
 def _experts(tensors: Tensors, module: str, is_transposed: bool) -> Matrix:
     matrix = tensors.matrix(module)
-    return matrix._replace(weight=matrix.weight.mT) if is_transposed else matrix
+    return matrix._replace(weight=matrix.weight.mT) if is_transposed and not matrix.form else matrix
 
 
 def read_layer(tensors: Tensors, heads: Sequence[int], is_transposed: bool = False) -> Layer:
@@ -152,10 +159,6 @@ def read_layer(tensors: Tensors, heads: Sequence[int], is_transposed: bool = Fal
     )
     tensors.finish()
     return layer
-
-
-def tensors_of(module: torch.nn.Module, prefix: str) -> Tensors:
-    return Tensors(prefix, [*module.named_parameters(), *module.named_buffers()])
 
 
 def read_head(tensors: Tensors) -> Matrix:
