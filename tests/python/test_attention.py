@@ -71,7 +71,7 @@ def error_of(actual, exact):
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ({}, {}),
+        ({"scale": 2.0}, {}),
         ({"scale": 6.0, "width": 128, "kv_heads": 1}, {"window": 100, "sinks": True}),
         ({"dtype": torch.float16, "scale": 3.0}, {"softcap": 5.0, "scale": 0.2}),
     ],
