@@ -120,7 +120,7 @@ TEST(MapCode, EveryLaunchOfTheSelftestAssemblesWithNoSpills) {
   const Workload cases = selftest_workload();
   parallel_for(std::ssize(cases), [&](int64_t i) {
     const Bindings& bindings = cases[i].bindings;
-    if (bindings.dtypes.at("F") != DType::BF16) return;
+    if (bindings.dtypes.contains("F") && bindings.dtypes.at("F") != DType::BF16) return;
     for (const char* target : {"sm_80", "sm_90a", "sm_100"}) {
       const Case item(runtime::definition_of(cases[i].kernel), bindings, target);
       for (const codegen::Step& step : item.lower().steps) {

@@ -122,8 +122,10 @@ bool has_dot(const Case& item) {
 void check_shipped(bool with_dot, std::initializer_list<std::pair<const char*, DType>> targets) {
   std::set<std::string> seen;
   for (const Case& item : selftest_workload()) {
+    const auto own = item.bindings.dtypes.find("F");
+    const DType wanted = own == item.bindings.dtypes.end() ? DType::BF16 : own->second;
     for (const auto& [target, dtype] : targets) {
-      if (has_dot(item) == with_dot && item.bindings.dtypes.at("F") == dtype) {
+      if (has_dot(item) == with_dot && wanted == dtype) {
         check_case(item, find_target(target), seen);
       }
     }
