@@ -4,6 +4,7 @@
 
 #include "isobit/tensor.h"
 #include "language/builtins.h"
+#include "language/encodings.h"
 #include "language/library.h"
 #include "language/limits.h"
 #include "language/options.h"
@@ -253,7 +254,9 @@ Expr Inliner::operation(const Expr& expr, const Scope& scope) {
 // An option that is compared with a misspelt name would otherwise just differ from it.
 void Inliner::check_choice(const Expr& name, const Scope& scope) const {
   if (name.kind != Expr::Name || name.is_chosen || choices_.contains(name.text)) return;
-  if (generics_.contains(name.text) || dtype_named(name.text)) return;
+  if (generics_.contains(name.text) || dtype_named(name.text) ||
+      code_type_named(name.text) != nullptr)
+    return;
   if (find_builtin(name.text) || find_function(*scope.library, name.text).function) return;
   fail_at(source_, name.span, fmt::format("no option can be `{}`", name.text),
           suggest(name.text, {choices_.begin(), choices_.end()},

@@ -34,6 +34,13 @@ TEST(Encodings, ACallPassesBytesOrWords) {
   EXPECT_EQ(arguments_of(plain + "kernel small = copy(w = packed)"), lossless);
 }
 
+TEST(Encodings, AnOptionMayHoldOneAndBeComparedWithIt) {
+  EXPECT_THAT(arguments_of("kernel f(w: codes[8]) -> (y: f32[8]) option codes = bf16 {"
+                           "  y[i] = if codes == u4 then w[i] - 8.0 else w[i] }"
+                           "kernel g = f(codes = u4)"),
+              ElementsAre("w: u8[(8 + 1)/2]"));
+}
+
 TEST(Encodings, TheirWordsRemainFreeAsNames) {
   EXPECT_THAT(arguments_of(copy_of("w: u4[N, K]", "u4")), ElementsAre("w: u4[K]"));
   EXPECT_THAT(arguments_of("kernel f(packed: f32[N]) -> (y: f32[N]) { y[i] = packed[i] }"),
