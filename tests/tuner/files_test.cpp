@@ -204,6 +204,7 @@ TEST(Workloads, OfVersionOneAreRead) {
 TEST(Workloads, ThoseOfTheRepositoryAreSound) {
   EXPECT_EQ(read_workload("bench/workloads/moe.json", DeviceKind::Cuda).size(), 24);
   for (const auto& file : std::filesystem::directory_iterator("bench/workloads")) {
+    if (file.path().extension() == ".kern") continue;
     EXPECT_NO_THROW(read_workload(file.path(), DeviceKind::Cuda)) << file.path();
   }
   EXPECT_NO_THROW(read_workload("examples/quickstart.json", DeviceKind::Cuda));
