@@ -87,8 +87,9 @@ using ShippedTable = NeedsNvrtc;
 
 TEST_F(ShippedTable, EntriesOfTheLayerWithOptionsCompile) {
   for (const auto& [model, tokens] : {std::pair{"gpt_oss", "T=64"}, {"llama4_scout", "T=1"}}) {
-    const Case item = plan_model(fmt::format("tests/tuner/models/{}.json", model), {8, 1, {tokens}})
-                          .workload.at(0);
+    const Case item =
+        plan_model(fmt::format("tests/tuner/models/{}.json", model), {8, 1, {tokens, "PACK=0"}})
+            .workload.at(0);
     ASSERT_EQ(item.kernel.signature().name, "fused_experts");
     const tuner::Subject subject = tuner::subject_of(item, find_target("sm_90a"));
     const auto choice = runtime::choose_schedule(subject.specialization, subject.dyn);
