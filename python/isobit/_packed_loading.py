@@ -57,6 +57,10 @@ class Quantizer(HfQuantizer):
     def is_compileable(self) -> bool:
         return True
 
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        """It lets the numbers that stand for experts have other shapes than the model's."""
+        return ".experts." in param_name and model.get_parameter_or_buffer(param_name).dim() == 3
+
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         is_packed = param.dim() == 3 and ".experts." in param_name
         return 0.6 if is_packed else float(param.element_size())

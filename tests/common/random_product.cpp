@@ -73,7 +73,7 @@ class ProductWriter {
 
   Text products() {
     const int form = up_to(6);
-    const Text first = product(row_, form == 4 ? "2*n" : form == 3 ? "n + 8" : "n");
+    Text first = product(row_, form == 4 ? "2*n" : form == 3 ? "n + 8" : "n");
     if (form <= 3) return first;
     // The last two share their weights, and not their rows.
     const Text second = form == 4   ? product(row_, "2*n + 1")

@@ -141,6 +141,7 @@ TEST_F(Plans, SizesMayBeNestedOrDifferByLayer) {
       config_with("hunyuan", R"("num_shared_expert": [1, 2, 1])"),
       config_with("qwen3_moe", R"("per_layer_config": {"3": {"moe_intermediate_size": 8}})")));
   std::vector<std::pair<int64_t, int64_t>> widths;
+  widths.reserve(model.layers.size());
   for (const ModelLayer& layer : model.layers) {
     widths.emplace_back(layer.width, layer.shared ? layer.shared->width : 0);
   }

@@ -145,6 +145,7 @@ def test_mxfp4_experts_in_a_model_of_fp8():
     config.expert_dtype = "fp4"
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="isobit")
     quantization = transformers.FineGrainedFP8Config(scale_fmt="ue8m0")
+    quantization.expert_dtype = "fp4"  # Later versions look for it here.
     transformers.integrations.replace_with_fp8_linear(model, [], quantization)
     experts, plain = model.model.layers[0].mlp.experts.to_empty(device=DEVICE), []
     for name, rows in (("gate_up_proj", 128), ("down_proj", 64)):

@@ -16,6 +16,8 @@ from isobit.exact._decoder import Decoder, inexact
 from isobit.exact._weights import Layer, Tensors, read_head, read_layer
 
 Model = TypeVar("Model")
+# Later versions of transformers have the shorter name.
+_CACHE = "cache" if "cache" in BaseModelOutputWithPast.__annotations__ else "past_key_values"
 _RANDOM_IN_TRAINING = ("attention_dropout", "router_jitter_noise")
 
 
@@ -175,7 +177,7 @@ def _run_model(
     use_cache: bool | None = None,
     **settings: Any,
 ) -> Any:
-    base, config, cache = model.base_model, model.config, past_key_values
+    base, config, cache = model.base_model, model.config, settings.get("cache", past_key_values)
     settings["use_cache"] = use_cache
 
     def is_on(name: str) -> bool:
@@ -208,7 +210,7 @@ def _run_model(
             inputs.append(step.padded(x))
         x = layer(x, step=step)
     last = step.padded(decoder.final_norm(x, None, base.norm.weight))
-    fields: dict[str, Any] = {"last_hidden_state": last, "past_key_values": cache}
+    fields: dict[str, Any] = {"last_hidden_state": last, _CACHE: cache}
     fields["hidden_states"] = (*inputs, last) if inputs else None
     if step.router_logits:
         fields["router_logits"] = tuple(step.padded(y).flatten(0, 1) for y in step.router_logits)
