@@ -29,6 +29,7 @@ _LEAVES = _published.CODES + _published.SCALES + _published.ZEROS + _published.G
 _NAME = re.compile(rf"(.*)\.({'|'.join(_LEAVES + _ORDERS + _UNUSED)})|(.*_proj)_(blocks|scales)")
 _EXPERT = re.compile(r"\bexperts\.\d+\.")
 _TRANSPOSED = ("gptq", "gptq_v2", "awq")
+_EXACT_NUMBERS = 256  # That a bf16 holds.
 
 # By the name of each, the tensors of one linear layer. They are read when they are indexed.
 Leaves = dict[str, Any]
@@ -133,9 +134,12 @@ def hold(experts: Any, name: str, packed: Packed) -> None:
 
 def _pack_experts(experts: Any, layers: list[Leaves], quantization: Quantization) -> None:
     for name, numbers in list(experts.named_parameters(recurse=False)):
-        if numbers.dtype != torch.int64:
+        if numbers.dim() != 3 or min(numbers.shape[1:]) > 1:
             continue
-        chosen = [[layers[i] for i in parts] for parts in numbers.flatten(1).tolist()]
+        # transformers 5.0 casts some of the numbers to the model's dtype.
+        if numbers.is_floating_point() and len(layers) > _EXACT_NUMBERS:
+            raise ValueError("isobit needs a later transformers to load this checkpoint")
+        chosen = [[layers[i] for i in parts] for parts in numbers.long().flatten(1).tolist()]
         if "blocks" in chosen[0][0]:
             tensors = _read(chosen[0][0], numbers.device)
         elif len(chosen[0]) == 1 or getattr(experts, "is_concatenated", True):
