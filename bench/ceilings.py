@@ -1,5 +1,6 @@
 """The memory bandwidth of the GPU at hand: the best of several plain reads and plain copies."""
 
+import argparse
 import functools
 from collections.abc import Callable, Sequence
 
@@ -34,6 +35,7 @@ def _streams(source: torch.Tensor, target: torch.Tensor, copy: bool) -> list[Cal
     ]
 
 
+@functools.cache
 def read_tbs() -> float:
     source = torch.rand(_WORDS, device="cuda")
     maxima = torch.zeros(_WORDS // _TILES[0][0], device="cuda")
@@ -41,6 +43,11 @@ def read_tbs() -> float:
     assert maxima.max() == source.max()
     print(f"a plain read runs at {tbs:.2f} TB/s")
     return tbs
+
+
+def floor_us(moved: int, flops: float, arguments: argparse.Namespace) -> float:
+    """The larger of the time to move these bytes and the time of this 16-bit arithmetic."""
+    return float(max(moved / (arguments.read_tbs or read_tbs()), flops / arguments.tflops) / 1e6)
 
 
 def copy_tbs() -> float:

@@ -212,13 +212,8 @@ def results(arguments: argparse.Namespace) -> Iterator[harness.Result]:
 
 
 def main() -> None:
-    parser = harness.argument_parser(__doc__)
-    harness.add_comparison_arguments(parser)
-    arguments = parser.parse_args()
-    harness.start_gpu()
-    torch.manual_seed(0)
     groups = {"usual shapes": r"\d$", "large odd widths": "odd$"}
-    harness.run_all(results(arguments), groups, arguments.json)
+    harness.main(harness.argument_parser(__doc__), results, groups)
 
 
 if __name__ == "__main__":

@@ -75,14 +75,10 @@ def results(arguments: argparse.Namespace) -> Iterator[harness.Result]:
 
 def main() -> None:
     parser = harness.argument_parser(__doc__)
-    harness.add_comparison_arguments(parser)
     parser.add_argument(
         "--per-layer", action="store_true", help="compile one layer for the peer, and reuse it"
     )
-    arguments = parser.parse_args()
-    harness.start_gpu()
-    torch.manual_seed(0)
-    harness.run_all(results(arguments), {"decode step": ""}, arguments.json)
+    harness.main(parser, results, {"decode step": ""})
 
 
 if __name__ == "__main__":

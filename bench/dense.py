@@ -51,7 +51,7 @@ def make_trial(
         harness.assert_same_bits(output[[0, -1]][:, columns], expected)
 
     flops = 2 * tokens * outputs * depth
-    floor = max(moved / arguments.read_tbs, flops / arguments.tflops) / 1e6
+    floor = ceilings.floor_us(moved, flops, arguments)
     return Trial(name_of(outputs, depth, tokens), inputs, floor, check_peer, check_bits)
 
 
@@ -63,7 +63,6 @@ def _contender(name: str, linear: Callable[[Tensor, Tensor], Tensor]) -> Contend
 
 
 def results(arguments: argparse.Namespace) -> Iterator[harness.Result]:
-    arguments.read_tbs = arguments.read_tbs or ceilings.read_tbs()
     ours = [_contender("isobit", isobit.ops.linear)]
     peers = [] if arguments.no_peers else [_contender("cuBLAS", torch.nn.functional.linear)]
     best = harness.BestConfigs(arguments.configs)
@@ -74,13 +73,8 @@ def results(arguments: argparse.Namespace) -> Iterator[harness.Result]:
 
 def main() -> None:
     parser = harness.argument_parser(__doc__)
-    harness.add_comparison_arguments(parser)
-    parser.add_argument("--read-tbs", type=float, help="the read bandwidth; by default, measured")
-    parser.add_argument("--tflops", type=float, default=797, help="an H100's GEMM rate by default")
-    arguments = parser.parse_args()
-    harness.start_gpu()
-    torch.manual_seed(0)
-    harness.run_all(results(arguments), GROUPS, arguments.json)
+    harness.add_floor_arguments(parser)
+    harness.main(parser, results, GROUPS)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 
@@ -35,6 +35,16 @@ def add_comparison_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tune", action="store_true", help="tune isobit on each row first")
     parser.add_argument("--no-peers", action="store_true", help="time isobit alone")
     parser.add_argument("--configs", type=Path, help="keeps the peers' best configurations")
+
+
+def add_floor_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--read-tbs", type=float, help="the read bandwidth; by default, measured")
+    parser.add_argument(
+        "--tflops",
+        type=float,
+        default=797,
+        help="the 16-bit GEMM rate, an H100's by default; FP8 has twice that",
+    )
 
 
 def start_gpu() -> None:
@@ -105,7 +115,8 @@ class Contender(Generic[Inputs]):
     prepare: Callable[[Inputs, Config], Callable[[], Any]]
     configs: Sequence[Config] = ({},)
     is_whole: bool = True  # If it does only part of the work, it is shown but is no one's rival.
-    compiles_itself: bool = False  # If so, it is left out when Triton's kernels are compiled ahead.
+    # How precompile.py readies it: as Triton kernels, by a first call in a thread, or not at all.
+    ahead: Literal["triton", "thread", "no"] = "triton"
 
 
 @dataclass
@@ -228,28 +239,61 @@ def assert_same_bits(actual: torch.Tensor, expected: torch.Tensor) -> None:
         raise AssertionError("the output's bits differ from the reference's")
 
 
-def summarize(results: Sequence[Result], groups: Mapping[str, str]) -> None:
-    """For each group of rows, given by a pattern, prints the geometric means and the worst row."""
+def _speed(speedups: Sequence[float], whose: str) -> str:
+    if not speedups:
+        return ""
+    mean = statistics.geometric_mean(speedups)
+    return f", {mean:.3f}x {whose}'s speed (worst {min(speedups):.3f}x of {len(speedups)})"
+
+
+def summarize(
+    results: Sequence[Result], groups: Mapping[str, str], rivals: Sequence[str] = ()
+) -> None:
+    """For each group of rows, given by a pattern, prints the geometric means and the worst row.
+
+    isobit is compared with the best peer of each row, and with each of `rivals` alone.
+    """
     for title, pattern in groups.items():
         rows = [row for row in results if re.search(pattern, row.name) and "isobit" in row.us]
         if not rows:
             continue
         floor = statistics.geometric_mean(row.us["isobit"] / row.floor_us for row in rows)
         line = f"{title}, {len(rows)} rows: {floor:.3f}x the floor"
-        if speedups := [row.speedup for row in rows if row.speedup is not None]:
-            mean = statistics.geometric_mean(speedups)
-            line += f", {mean:.3f}x the best peer's speed (worst {min(speedups):.3f}x)"
+        line += _speed([row.speedup for row in rows if row.speedup is not None], "the best peer")
+        for name in rivals:
+            line += _speed(
+                [row.us[name] / row.us["isobit"] for row in rows if name in row.us], name
+            )
         print(line)
 
 
-def run_all(results: Iterable[Result], groups: Mapping[str, str], output: Path | None) -> None:
+def run_all(
+    results: Iterable[Result],
+    groups: Mapping[str, str],
+    output: Path | None,
+    rivals: Sequence[str] = (),
+) -> None:
     """Saves each result as it comes, then summarizes. Exits with 1 if isobit failed a row."""
     start = time.perf_counter()
     done = []
     for result in results:
         done.append(result)
         write_json(output, [asdict(row) | {"speedup": row.speedup} for row in done])
-    summarize(done, groups)
+    summarize(done, groups, rivals)
     print(f"times in us; the run took {time.perf_counter() - start:.0f} s")
     if any(name.startswith("isobit") for row in done for name in row.failures):
         raise SystemExit(1)
+
+
+def main(
+    parser: argparse.ArgumentParser,
+    results: Callable[[argparse.Namespace], Iterable[Result]],
+    groups: Mapping[str, str],
+    rivals: Sequence[str] = (),
+) -> None:
+    """Runs a comparison from the command line. `parser` has the benchmark's own flags."""
+    add_comparison_arguments(parser)
+    arguments = parser.parse_args()
+    start_gpu()
+    torch.manual_seed(0)
+    run_all(results(arguments), groups, arguments.json, rivals)

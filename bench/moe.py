@@ -84,18 +84,24 @@ def quantised(w: Tensor) -> tuple[Tensor, Tensor]:
     return codes.view(w.shape), scale
 
 
-class Layer:
-    """Random weights, and a probe: a token that opens every batch and must keep its bits."""
+def random_weights(model: str, dtype: str) -> Weights:
+    experts, _, hidden, inner = SHAPES[model]
+    random = functools.partial(torch.randn, dtype=DTYPES[dtype], device="cuda")
+    w1 = random(experts, 2 * inner, hidden).mul_(hidden**-0.5)
+    w2 = random(experts, hidden, inner).mul_(inner**-0.5)
+    if dtype != "fp8":
+        return Weights(w1, w2)
+    (w1, w1_scale), (w2, w2_scale) = quantised(w1), quantised(w2)
+    return Weights(w1, w2, (w1_scale, w2_scale))
 
-    def __init__(self, model: str, dtype: str) -> None:
-        self.experts, self.top_k, self.hidden, inner = SHAPES[model]
-        self._random = functools.partial(torch.randn, dtype=DTYPES[dtype], device="cuda")
-        w1 = self._random(self.experts, 2 * inner, self.hidden).mul_(self.hidden**-0.5)
-        w2 = self._random(self.experts, self.hidden, inner).mul_(inner**-0.5)
-        self.weights = Weights(w1, w2)
-        if dtype == "fp8":
-            (w1, w1_scale), (w2, w2_scale) = quantised(w1), quantised(w2)
-            self.weights = Weights(w1, w2, (w1_scale, w2_scale))
+
+class Layer:
+    """Weights, and a probe: a token that opens every first batch and must keep its bits."""
+
+    def __init__(self, weights: Weights, top_k: int, dtype: torch.dtype) -> None:
+        self.weights, self.top_k = weights, top_k
+        self.experts, _, self.hidden = weights.w1.shape
+        self._random = functools.partial(torch.randn, dtype=dtype, device="cuda")
         self._probe = self.batch(1, "uniform")
 
     def batch(self, tokens: int, routing: str) -> Batch:
@@ -106,8 +112,10 @@ class Layer:
         topk_weights = torch.randn(tokens, self.top_k, device="cuda").softmax(-1)
         return Batch(self.weights, self._random(tokens, self.hidden), topk_weights, ids)
 
-    def batches(self, cell: Cell, count: int) -> list[Batch]:
-        batches = [self.batch(cell.tokens, cell.routing) for _ in range(count)]
+    def batches(self, tokens: int, routing: str) -> list[Batch]:
+        """Enough of them to time."""
+        count = 16 if tokens <= 8 else 4 if tokens <= 512 else 2
+        batches = [self.batch(tokens, routing) for _ in range(count)]
         batches[0].x[0] = self._probe.x[0]
         batches[0].topk_weights[0] = self._probe.topk_weights[0]
         batches[0].topk_ids[0] = self._probe.topk_ids[0]
@@ -120,7 +128,7 @@ class Layer:
 
 @functools.cache
 def layer_of(model: str, dtype: str) -> Layer:
-    return Layer(model, dtype)
+    return Layer(random_weights(model, dtype), SHAPES[model][1], DTYPES[dtype])
 
 
 def reference(batch: Batch, token: int) -> Tensor:
@@ -179,22 +187,21 @@ def print_errors(title: str, found: dict[str, float]) -> None:
     print(f"{title}:", "  ".join(f"{name} {error:.3%}" for name, error in found.items()))
 
 
-def floor_us(batch: Batch, arguments: argparse.Namespace) -> float:
+def floor_us(batches: Sequence[Batch], arguments: argparse.Namespace) -> float:
     """The larger of the time to read the touched weights and the time of the arithmetic."""
-    w1, w2, scales = batch.weights.w1, batch.weights.w2, batch.weights.scales
-    expert_bytes = sum(each[0].nbytes for each in (w1, w2, *scales))
-    read_bytes = int(batch.counts.count_nonzero()) * expert_bytes
-    flops = 2 * batch.topk_ids.numel() * (w1[0].numel() + w2[0].numel())
-    tflops = arguments.tflops * (2 if scales else 1)
-    return float(max(read_bytes / arguments.read_tbs, flops / tflops) / 1e6)
+    weights = batches[0].weights
+    flops = 2 * batches[0].topk_ids.numel() * (weights.w1[0].numel() + weights.w2[0].numel())
+    as_16_bit = flops / 2 if weights.scales else flops
+    moved = (int(batch.counts.count_nonzero()) * weights.expert_bytes for batch in batches)
+    return statistics.mean(ceilings.floor_us(each, as_16_bit, arguments) for each in moved)
 
 
 def make_trial(cell: Cell, arguments: argparse.Namespace) -> Trial[Batch]:
     layer = layer_of(cell.model, cell.dtype)
-    batches = layer.batches(cell, 16 if cell.tokens <= 8 else 4 if cell.tokens <= 512 else 2)
+    batches = layer.batches(cell.tokens, cell.routing)
     last = reference(batches[0], -1) if cell.tokens > 1 else layer.probe_output
     expected = torch.stack([layer.probe_output, last])
-    ours = functools.cache(_isobit(batches[0], {}))
+    ours = functools.cache(plain_layer(batches[0], {}))
 
     def check_peer(result: Any) -> None:
         output = (result() if callable(result) else result)[[0, -1]]
@@ -207,38 +214,29 @@ def make_trial(cell: Cell, arguments: argparse.Namespace) -> Trial[Batch]:
         harness.assert_same_bits(output[[0, -1]], expected)
         harness.assert_same_bits(output, ours())
 
-    floor = statistics.mean(floor_us(batch, arguments) for batch in batches)
-    return Trial(cell.name, batches, floor, check_peer, check_bits)
+    return Trial(cell.name, batches, floor_us(batches, arguments), check_peer, check_bits)
 
 
-def _isobit(batch: Batch, _: Config) -> Callable[[], Tensor]:
+def plain_layer(batch: Batch, _: Config) -> Callable[[], Tensor]:
     fp8: dict[str, Any] = {}
     if scales := batch.weights.scales:
         fp8 = {"w1_scale": scales[0], "w2_scale": scales[1], "block_shape": [BLOCK, BLOCK]}
     return lambda: isobit.ops.fused_experts(*batch.arguments, **fp8)
 
 
-def compile_peers(cells: list[Cell], best: harness.BestConfigs) -> None:
-    with precompile.in_parallel():
-        for cell in cells:
-            batch = layer_of(cell.model, cell.dtype).batch(cell.tokens, cell.routing)
-            for peer in filter(lambda each: each.is_whole and not each.compiles_itself, cell.peers):
-                for config in best.candidates(cell.name, peer):
-                    try:
-                        peer.prepare(batch, config)()
-                    except Exception as error:
-                        print(f"{peer.name} {config} fails on {cell.name}: {error!r}")
-
-
-def results(cells: list[Cell], arguments: argparse.Namespace) -> Iterator[harness.Result]:
+def results(arguments: argparse.Namespace) -> Iterator[harness.Result]:
+    grid = itertools.product(SHAPES, arguments.dtype, arguments.routing, TOKENS)
+    cells = [cell for cell in itertools.starmap(Cell, grid) if re.search(arguments.only, cell.name)]
     best = harness.BestConfigs(arguments.configs)
-    if not arguments.no_peers:
-        compile_peers(cells, best)
-    arguments.read_tbs = arguments.read_tbs or ceilings.read_tbs()
+    samples = [
+        (cell.name, layer_of(cell.model, cell.dtype).batch(cell.tokens, cell.routing), cell.peers)
+        for cell in ([] if arguments.no_peers else cells)
+    ]
+    precompile.contenders(samples, best)
     measured = []
     for cell in cells:
         others = [] if arguments.no_peers else cell.peers
-        trial, ours = make_trial(cell, arguments), Contender("isobit", _isobit)
+        trial, ours = make_trial(cell, arguments), Contender("isobit", plain_layer)
         result = harness.compare(trial, [ours], others, best, arguments.tune)
         if cell.dtype == "fp8":
             rivals = [each for each in (ours, *others) if each.is_whole and each.name in result.us]
@@ -254,22 +252,10 @@ def results(cells: list[Cell], arguments: argparse.Namespace) -> Iterator[harnes
 
 def main() -> None:
     parser = harness.argument_parser(__doc__)
-    harness.add_comparison_arguments(parser)
+    harness.add_floor_arguments(parser)
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=["bf16"])
     parser.add_argument("--routing", nargs="+", choices=ROUTINGS, default=["uniform"])
-    parser.add_argument("--read-tbs", type=float, help="the read bandwidth; by default, measured")
-    parser.add_argument(
-        "--tflops",
-        type=float,
-        default=797,
-        help="the 16-bit GEMM rate, an H100's by default; FP8 has twice that",
-    )
-    arguments = parser.parse_args()
-    harness.start_gpu()
-    torch.manual_seed(0)
-    grid = itertools.product(SHAPES, arguments.dtype, arguments.routing, TOKENS)
-    cells = [cell for cell in itertools.starmap(Cell, grid) if re.search(arguments.only, cell.name)]
-    harness.run_all(results(cells, arguments), GROUPS, arguments.json)
+    harness.main(parser, results, GROUPS)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from moe_peers import (
     Batch,
     Weights,
     align_to_blocks,
+    humming_layer,
     installed,
     vllm_activation,
     vllm_configs,
@@ -56,11 +57,11 @@ def peers(rows_per_expert: float) -> list[Contender[Batch]]:
     if deep_gemm := installed("deep_gemm"):
         prepare = functools.partial(_deep_gemm, deep_gemm)
         layout = {"masked": rows_per_expert < 64}
-        found.append(Contender("DeepGEMM", prepare, [layout], is_whole=False))
+        found.append(Contender("DeepGEMM", prepare, [layout], is_whole=False, ahead="no"))
     if installed("humming.layer"):
         # Its products take bf16 rows, or quantise them by token or by block.
         groups = [{"dtype": "bfloat16"}, *({"dtype": _E4M3, "group_size": n} for n in (0, BLOCK))]
-        found.append(Contender("Humming", _humming, groups, compiles_itself=True))
+        found.append(Contender("Humming", _humming, groups, ahead="no"))
     return found
 
 
@@ -166,29 +167,4 @@ def _humming_layers(weights: Weights, **inputs: Any) -> list[Any]:
 
 
 def _humming(batch: Batch, config: Config) -> Callable[[], Tensor]:
-    """Its indexed products, under the tiles that its own heuristics choose."""
-    from humming.tune import get_heuristics_config
-
-    slots, top_k = batch.topk_ids.numel(), batch.topk_ids.shape[1]
-
-    def prepare_gemm(layer: Any, slots_per_row: int) -> Callable[[Tensor], Tensor]:
-        table = get_heuristics_config(layer.humming_config, gemm_type="indexed")
-        tile = next(each["block_shape"] for low, high, each in table if low < slots <= high)
-        names = ("sorted_ids", "expert_ids", "num_tokens_padded")
-        return functools.partial(
-            layer,
-            **dict(zip(names, align_to_blocks(batch, tile[0]), strict=True)),
-            top_k=slots_per_row,
-            valid_shape_m=slots,
-            compute_config=json.dumps({"gemm_type": "indexed"}),
-            tuning_config=json.dumps(table),
-        )
-
-    first, second = map(prepare_gemm, _humming_layers(batch.weights, **config), (top_k, 1))
-    places = torch.arange(slots, device=batch.x.device)
-
-    def call() -> Tensor:
-        parts = second(vllm_activation(first(batch.x).view(slots, -1)))
-        return triton_peers.weigh_slots(parts.view(slots, -1), places, batch.topk_weights)
-
-    return call
+    return humming_layer(_humming_layers(batch.weights, **config), batch)

@@ -1,4 +1,4 @@
-"""The peers of the 16-bit MoE layer, with their sorting done beforehand.
+"""The peers of the 16-bit MoE layer, with their sorting done beforehand, and what others share.
 
 vLLM's fused_moe_kernel and OpenAI's matmul_ogs are the packages `vllm_moe` and
 `gpt_oss_triton_kernels` of huggingface/kernels-community. SonicMoE is PyPI's `sonic-moe` 0.1.2.
@@ -6,9 +6,11 @@ vLLM's fused_moe_kernel and OpenAI's matmul_ogs are the packages `vllm_moe` and
 
 import functools
 import importlib
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -28,7 +30,16 @@ class Weights:
 
     @functools.cached_property
     def w1_interleaved(self) -> Tensor:
-        return torch.stack(self.w1.chunk(2, dim=1), dim=2).flatten(1, 2)
+        return interleaved(self.w1)
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(each[0].nbytes for each in (self.w1, self.w2, *self.scales))
+
+
+def interleaved(w1: Tensor) -> Tensor:
+    """With the rows of gate and up in turn."""
+    return torch.stack(w1.chunk(2, dim=1), dim=2).flatten(1, 2)
 
 
 @dataclass
@@ -75,7 +86,7 @@ def peers(rows_per_expert: float, dtype: torch.dtype) -> list[Contender[Batch]]:
             Contender("matmul_ogs", functools.partial(_ogs, ogs), _ogs_configs(rows_per_expert))
         )
     if sonic := installed("sonicmoe.functional"):
-        found.append(Contender("SonicMoE", functools.partial(_sonic, sonic), compiles_itself=True))
+        found.append(Contender("SonicMoE", functools.partial(_sonic, sonic), ahead="no"))
     if dtype == torch.bfloat16:
         found.append(Contender("grouped_mm", _grouped_mm))
     return found
@@ -167,6 +178,15 @@ def _ogs_configs(rows_per_expert: float) -> list[Config]:
 
 
 def _ogs(ogs: ModuleType, batch: Batch, config: Config) -> Callable[[], Tensor]:
+    w1, w2 = batch.weights.w1_interleaved.mT, batch.weights.w2.mT
+    return ogs_layer(ogs, batch, config, (w1, None), (w2, None))
+
+
+def ogs_layer(
+    ogs: ModuleType, batch: Batch, constraints: Config, *products: tuple[Any, Any]
+) -> Callable[[], Tensor]:
+    """Each of the two products is its weights and their PrecisionConfig."""
+    (w1, first), (w2, second) = products
     matmul, routing = ogs.matmul_ogs, ogs.routing
     flags = ogs.matmul_ogs_details.opt_flags
     experts, top_k = len(batch.counts), batch.topk_ids.shape[1]
@@ -177,13 +197,14 @@ def _ogs(ogs: ModuleType, batch: Batch, config: Config) -> Callable[[], Tensor]:
     gather, scatter = routing.GatherIndx(order, inverse), routing.ScatterIndx(inverse, order)
     epilogue = matmul.FnSpecs("interleaved_swiglu", triton_peers.interleaved_swiglu, ())
     swiglu = matmul.FusedActivation(epilogue, (), 2)
-    w1, w2 = batch.weights.w1_interleaved.mT, batch.weights.w2.mT
 
     def call() -> Tensor:
         flags.reset_opt_flags_constraints()
-        flags.update_opt_flags_constraints(config)
-        act = matmul.matmul_ogs(batch.x, w1, None, data, gather, fused_activation=swiglu)
-        out: Tensor = matmul.matmul_ogs(act, w2, None, data, scatter_indx=scatter, gammas=gammas)
+        flags.update_opt_flags_constraints(constraints)
+        act = matmul.matmul_ogs(
+            batch.x, w1, None, data, gather, None, first, fused_activation=swiglu
+        )
+        out: Tensor = matmul.matmul_ogs(act, w2, None, data, None, scatter, second, gammas=gammas)
         return out
 
     return call
@@ -203,6 +224,47 @@ def _sonic(sonic: ModuleType, batch: Batch, _: Config) -> Callable[[], Tensor]:
             act, None, w2, None, batch.topk_weights, starts, tokens, *routing
         )
         return out
+
+    return call
+
+
+def humming_layer(
+    layers: Sequence[Any], batch: Batch, gemm_type: str = "indexed"
+) -> Callable[[], Tensor]:
+    """Humming's two products, each under the tile that its own heuristics choose.
+
+    They gather their rows if they are "indexed". "grouped_contiguous" ones take them sorted.
+    """
+    from humming.tune import get_heuristics_config
+
+    slots, top_k = batch.topk_ids.numel(), batch.topk_ids.shape[1]
+    is_indexed = gemm_type == "indexed"
+
+    def prepare_gemm(layer: Any, slots_per_row: int) -> Callable[[Tensor], Tensor]:
+        table = get_heuristics_config(layer.humming_config, gemm_type=gemm_type)
+        # Given the whole table, it would compile all of it.
+        entry = next(entry for entry in table if entry[0] < slots <= entry[1])
+        rows: Config = {"expert_layout": torch.nn.functional.pad(batch.counts.cumsum(0), (1, 0))}
+        if is_indexed:
+            names = ("sorted_ids", "expert_ids", "num_tokens_padded")
+            blocks = align_to_blocks(batch, entry[2]["block_shape"][0])
+            rows = dict(zip(names, blocks, strict=True), top_k=slots_per_row)
+        return functools.partial(
+            layer,
+            **rows,
+            valid_shape_m=slots,
+            compute_config=json.dumps({"gemm_type": gemm_type}),
+            tuning_config=json.dumps([entry]),
+        )
+
+    first, second = map(prepare_gemm, layers, (top_k, 1))
+    tokens = batch.order // top_k
+    places = torch.arange(slots, device=batch.x.device) if is_indexed else batch.order.argsort()
+
+    def call() -> Tensor:
+        x = batch.x if is_indexed else batch.x.index_select(0, tokens)
+        parts = second(vllm_activation(first(x).view(slots, -1)))
+        return triton_peers.weigh_slots(parts.view(slots, -1), places, batch.topk_weights)
 
     return call
 
