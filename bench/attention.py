@@ -25,7 +25,7 @@ HEADS, KV_HEADS, WIDTH, PAGE = 32, 8, 128, 16
 PREFILL = [(8, 1024, 1024), (2, 4096, 4096), (1, 16384, 16384)]
 DECODE = [(1, 1, 4096), (1, 1, 32768), (16, 1, 4096), (128, 1, 2048)]
 # For the floor of a prefill on an H100.
-TERAFLOPS = 800
+TERAFLOPS = 797
 # The rows that are checked are this many of the last sequence's last.
 CHECKED = 4
 

@@ -4,12 +4,50 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <set>
 
 namespace isobit::codegen::attention {
 
 using dot::Body;
 using language::Op;
+
+namespace {
+
+bool is_aligned(const Problem& problem, const Attention::Line& line) {
+  const language::Node& load = problem.plan.program[line.load];
+  const Layout& layout = problem.layouts[load.value];
+  return line.axis + 1 == std::ssize(load.operands) && layout.unit_stride && layout.alignment == 16;
+}
+
+// Whether exp2_bf16 would round this power to itself. The floats near a large constant are on its
+// grid, and so are their differences from it. Further out, the result is 0 or infinite anyway.
+bool is_on_grid(const language::Program& program, language::NodeId power) {
+  constexpr float kFirstCoarse = 0x1p13F;  // From here on, an ulp is at least 2^-10.
+  constexpr float kReach = 256;
+  if (program[power].op != Op::Sub) return false;
+  const language::Node& offset = program[program[power].operands[1]];
+  return offset.op == Op::Const &&
+         std::abs(std::bit_cast<float>(static_cast<uint32_t>(offset.value))) >=
+             kFirstCoarse + kReach;
+}
+
+Attention::Line query_line(const language::Program& program, const Attention& a) {
+  return {a.query, static_cast<int>(program[a.query].operands.size()) - 1, a.key.width};
+}
+
+}  // namespace
+
+bool has_aligned_lines(const Problem& problem, const Attention& attention) {
+  const language::Program& program = problem.plan.program;
+  const language::Node& query = program[attention.query];
+  const auto moves = [&](language::NodeId id) { return program.depends_on(id, attention.depth); };
+  return query.op == Op::Load && std::ranges::count_if(query.operands, moves) == 1 &&
+         program.is_variable(query.operands.back(), attention.depth) &&
+         program.constant(program.tensors[query.value].shape.back()) >= attention.key.width &&
+         is_aligned(problem, query_line(program, attention)) &&
+         is_aligned(problem, attention.key) && is_aligned(problem, attention.value);
+}
 
 Formulas::Formulas(const Problem& problem, int stage)
     : problem_(problem),
@@ -28,6 +66,9 @@ Formulas::Formulas(const Problem& problem, int stage)
   add("u16 query(const Row& row, i64 k)", body(), a_.query);
   add_line("key", a_.key);
   add_line("value", a_.value);
+  if (has_aligned_lines(problem, a_)) add_line("query", query_line(program_, a_));
+  add_constant("bool", "kKeysAligned", fmt::to_string(is_aligned(problem, a_.key)));
+  add_constant("bool", "kValuesAligned", fmt::to_string(is_aligned(problem, a_.value)));
   add_softmax();
   add_totals();
   add_rows();
@@ -104,11 +145,6 @@ void Formulas::add_line(std::string_view name, const Attention::Line& line) {
                   test.empty() ? pointer : fmt::format("{} ? {} : nullptr", test, pointer));
   members_ +=
       body().method(fmt::format("i64 {}_step()", name), arguments_.stride(tensor, line.axis));
-  const Layout& layout = problem_.layouts[tensor];
-  const bool is_aligned =
-      line.axis + 1 == std::ssize(load.operands) && layout.unit_stride && layout.alignment == 16;
-  add_constant("bool", name == "key" ? "kKeysAligned" : "kValuesAligned",
-               is_aligned ? "true" : "false");
 }
 
 void Formulas::add_softmax() {
@@ -137,12 +173,10 @@ void Formulas::add_softmax() {
   const language::Node& weight = program_[a_.weight];
   std::string result;
   if (weight.op == Op::Exp2) {
-    // A float less 12288 is on the grid, or else so far out that the grid can't matter.
-    const language::Node& power = program_[weight.operands[0]];
-    const bool is_on_grid = power.op == Op::Sub && program_[power.operands[1]].op == Op::Const &&
-                            program_[power.operands[1]].value == std::bit_cast<uint32_t>(12288.0F);
-    result = fmt::format("{}({})", is_on_grid ? "approximate_exp2" : "exp2_on_grid",
-                         value(code, weight.operands[0]));
+    const NodeId power = weight.operands[0];
+    result =
+        fmt::format("{}({})", is_on_grid(program_, power) ? "approximate_exp2" : "exp2_on_grid",
+                    value(code, power));
   } else if (weight.op == Op::Narrow) {
     result = value(code, weight.operands[0]);
   } else {
@@ -192,8 +226,8 @@ void Formulas::add_totals() {
   members_ += code.method("Output* output(i64 token, i64 head, i64 column)", place);
   const Layout& layout = problem_.layouts[store_.tensor];
   add_constant(
-      "bool", "kStoresPairs",
-      size_of(dtype) == 2 && layout.unit_stride && layout.alignment >= 4 ? "true" : "false");
+      "bool", "kStoresPieces",
+      size_of(dtype) == 2 && layout.unit_stride && layout.alignment == 16 ? "true" : "false");
 }
 
 void Formulas::add_rows() {

@@ -1,5 +1,5 @@
 // Prints an Attention's own arithmetic as the struct Product, which is all that the parts in
-// templates/device/attention know of the kernel. docs/attention.md lists its members.
+// templates/device/attention know of the kernel.
 #pragma once
 
 #include <string>
@@ -10,6 +10,9 @@
 #include "codegen/dot/printer.h"
 
 namespace isobit::codegen::attention {
+
+// Whether queries, keys and values are all plain loads of lines that lie in aligned pieces.
+bool has_aligned_lines(const Problem& problem, const Attention& attention);
 
 class Formulas {
  public:

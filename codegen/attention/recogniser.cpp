@@ -8,6 +8,7 @@
 #include <set>
 
 #include "codegen/attention/attention.h"
+#include "codegen/plan/conditions.h"
 #include "codegen/plan/graph.h"
 #include "codegen/plan/index_form.h"
 
@@ -284,8 +285,7 @@ class Reader {
     std::set<NodeId, std::greater<>> parts{seen};
     for (const NodeId id : parts) {
       const Node node = program_[id];
-      if (node.op == Op::And ||
-          (node.op == Op::Select && program_.constant(node.operands[2]) == 0)) {
+      if (plan::is_conjunction(program_, id)) {
         parts.insert({node.operands[0], node.operands[1]});
         continue;
       }

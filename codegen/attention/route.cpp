@@ -1,4 +1,4 @@
-// The schedules of templates/device/attention/loop.cuh.
+// The schedules of the two loops in templates/device/attention.
 #include "codegen/route.h"
 
 #include <algorithm>
@@ -6,9 +6,9 @@
 
 #include "codegen/attention/formulas.h"
 #include "codegen/dot/template_step.h"
+#include "codegen/dot/traffic.h"
 #include "codegen/knobs.h"
-#include "support/arithmetic.h"
-#include "support/error.h"
+#include "codegen/refusal.h"
 
 namespace isobit::codegen {
 namespace attention {
@@ -23,17 +23,19 @@ struct Knobs {
   int listed = 0;   // A launch lists runs of tokens that share keys. Else a tile has one token.
   int spread = 1;   // The blocks that share a tile's segments.
   int buffers = 2;  // Blocks of keys or of values that shared memory holds.
-  int wgmma = 0;    // Four waves take each product together.
+  int wgmma = 0;    // Four waves take each product together, and four more supply them.
 };
 
 const KnobTable<Knobs> kAttentionKnobs("attention",
                                        {{"waves", &Knobs::waves, {1, 2, 4, 8}},
                                         {"listed", &Knobs::listed, {0, 1}},
                                         {"spread", &Knobs::spread, {1, 2, 4, 8, 16, 32, 64, 128}},
-                                        {"buffers", &Knobs::buffers, {2, 3, 4, 6}},
+                                        {"buffers", &Knobs::buffers, {2, 3, 4, 6, 8, 10, 12}},
                                         {"wgmma", &Knobs::wgmma, {0, 1}, true}});
 
 constexpr int kWaveRows = 16;
+constexpr int kTeamWaves = 4;
+constexpr int kPipelineBytes = 3072;  // Its barriers, its shares and its ones.
 constexpr int kListThreads = 1024;
 // Spread segments leave their results in workspace. A tile with more than fit there isn't spread.
 constexpr int64_t kMostPartFloats = 16 << 20;
@@ -42,22 +44,13 @@ constexpr int kSlotHeader = 4;
 // Launches count their blocks in 32 bits.
 constexpr int64_t kMostBlocks = (int64_t{1} << 31) - 1;
 
-const Attention& attention_of(const Plan& plan, int index) {
-  const Stage& stage = plan.stages[index];
-  if (!stage.attention) {
-    fail_at(*plan.program.source, stage.refusal.span, "on a matrix unit, " + stage.refusal.cause,
-            stage.refusal.remedy + ", or write sums of products");
-  }
-  return *stage.attention;
-}
-
 // What follows from a schedule's knobs.
 struct Tiles {
   Tiles(const Problem& problem, int stage, const Knobs& knobs)
-      : a(attention_of(problem.plan, stage)),
+      : a(form_of_stage(problem.plan, stage, &Stage::attention)),
         program(problem.plan.program),
         is_amd(problem.target.vendor == Vendor::Amd),
-        threads(knobs.waves * problem.target.wave),
+        threads((knobs.waves + knobs.wgmma * kTeamWaves) * problem.target.wave),
         heads(knobs.waves * kWaveRows),
         stashes_totals(!is_amd && a.value.width > 64),
         stashes_queries(!is_amd && a.key.width + a.value.width > 256) {
@@ -67,11 +60,14 @@ struct Tiles {
     groups = *program.constant(extent(a.head)) / heads;
     shared_bytes =
         knobs.buffers * Attention::kBlockKeys * std::max(a.key.width, a.value.width) * 2 +
-        rows * (stashes_totals * a.value.width * 4 + stashes_queries * a.key.width * 2);
-    fits = shared_bytes <= problem.target.shared_bytes &&
-           (!is_amd || (knobs.buffers == 2 && knobs.waves <= 4)) &&
-           (!knobs.wgmma ||
-            (problem.target.unit == MatrixUnit::Hopper && knobs.waves >= 4 && !stashes_queries));
+        rows * (stashes_totals * a.value.width * 4 + stashes_queries * a.key.width * 2) +
+        knobs.wgmma * kPipelineBytes;
+    fits =
+        shared_bytes <= problem.target.shared_bytes &&
+        (!is_amd || (knobs.buffers == 2 && knobs.waves <= 4)) &&
+        (!knobs.wgmma || (problem.target.unit == MatrixUnit::Hopper && knobs.waves >= kTeamWaves &&
+                          knobs.buffers >= 4 && knobs.buffers % 2 == 0 && !stashes_queries &&
+                          has_aligned_lines(problem, a)));
   }
 
   NodeId extent(language::VarId variable) const { return *program.variables[variable].extent; }
@@ -101,16 +97,13 @@ struct Tiles {
   bool fits;
 };
 
-// In microseconds. The lengths are data, so it assumes some. None of this has been measured.
-// So `wgmma` comes just after its twin, where the tuner tries it.
+// In microseconds. The lengths are data, so it assumes some.
 double estimate_time(const Problem& problem, const Tiles& tiles, const Knobs& knobs,
                      std::span<const int64_t> dyn) {
   constexpr double kLaunch = 2;
-  constexpr double kTileStart = 3;
-  constexpr double kLatency = 1;           // Of memory.
-  constexpr double kMemoryBytes = 23'000;  // That one processor gets in a microsecond.
-  constexpr double kCacheBytes = 40'000;
-  constexpr double kWaveElements = 14'000;  // Of keys and values, that one wave takes in as long.
+  constexpr double kTileStart = 3 * dot::kMemoryLatency;
+  // Of keys and values, that one wave takes in a microsecond.
+  const double wave_elements = knobs.wgmma ? 36'000 : 14'000;
   const auto size = [&](NodeId extent) {
     return std::max(1.0, static_cast<double>(tiles.program.evaluate(extent, dyn)));
   };
@@ -122,19 +115,23 @@ double estimate_time(const Problem& problem, const Tiles& tiles, const Knobs& kn
   const double segments = run > kWaveRows ? 4 : std::clamp(256 / sequences, 4.0, 32.0);
   const double parts = std::min<double>(knobs.spread, segments);
 
-  const double resident =
-      std::clamp(problem.target.shared_bytes / tiles.shared_bytes, 1, 8 / knobs.waves);
+  const double resident = knobs.wgmma ? 1
+                                      : std::clamp(problem.target.shared_bytes / tiles.shared_bytes,
+                                                   1, 8 / knobs.waves);
   const double each = std::ceil(count * parts / problem.target.processors);
   const double together = std::min(each, resident);
   const double busy = std::ceil(std::min<double>(run, tiles.tokens) * tiles.heads / kWaveRows);
   const double elements = Attention::kBlockKeys * (tiles.a.key.width + tiles.a.value.width);
-  const double memory = together * 2 * elements / (run > tiles.tokens ? kCacheBytes : kMemoryBytes);
-  const double arithmetic = std::max(1.0, together * busy / 4) * elements / kWaveElements;
-  const double block = std::hypot(memory, arithmetic, 2 * kLatency / (knobs.buffers - 1));
+  const double memory =
+      together * 2 * elements / (run > tiles.tokens ? dot::kCacheBytes : dot::kMemoryBytes);
+  const double arithmetic = std::max(1.0, together * busy / 4) * elements / wave_elements;
+  const double block =
+      std::hypot(memory, arithmetic, 2 * dot::kMemoryLatency / (knobs.buffers - 1));
   const double blocks = segments / parts * static_cast<double>(tiles.a.segment_blocks);
-  return each / together * (kTileStart + blocks * block) +
-         kLaunch * (knobs.listed + (knobs.spread > 1)) + knobs.spread / parts + 0.1 * knobs.waves +
-         0.01 * knobs.wgmma;
+  // The pipeline starts a tile while it works on the one before.
+  const double starts = knobs.wgmma ? 1 + (each - 1) / 3 : each / together;
+  return starts * kTileStart + each / together * blocks * block +
+         kLaunch * (knobs.listed + (knobs.spread > 1)) + knobs.spread / parts + 0.1 * knobs.waves;
 }
 
 class AttentionRoute : public Route {
@@ -193,9 +190,9 @@ class AttentionRoute : public Route {
 
     NodeId runs = tokens;
     if (knobs.listed) {
-      add_scratch("runs", DType::I32, apply(Op::Add, apply(Op::Mul, tokens, 2), 1));
-      add_step({.name = "list_runs",
-                .loop = {"ListRuns", "attention/runs.cuh"},
+      add_scratch("runs", DType::I32, apply(Op::Add, tokens, 2));
+      add_step({.name = "list_breaks",
+                .loop = {"ListBreaks", "attention/runs.cuh"},
                 .threads = kListThreads,
                 .shared_bytes = 16},
                apply(Op::Min, tokens, 1));
@@ -207,7 +204,9 @@ class AttentionRoute : public Route {
       add_scratch("parts", DType::F32, apply(Op::Min, floats, kMostPartFloats));
       add_scratch("is_spread", DType::I32, rows);
     }
-    add_step(main_launch(tiles, knobs), apply(Op::Mul, runs, tiles.groups * knobs.spread));
+    const NodeId shares = apply(Op::Mul, runs, tiles.groups * knobs.spread);
+    add_step(main_launch(tiles, knobs),
+             knobs.wgmma ? apply(Op::Min, shares, problem.target.processors) : shares);
     if (knobs.spread > 1) {
       add_step({.name = "join_segments",
                 .loop = {"JoinSegments", "attention/parts.cuh"},
@@ -222,6 +221,8 @@ class AttentionRoute : public Route {
                                .loop = {"AttentionLoop", "attention/loop.cuh"},
                                .threads = tiles.threads,
                                .shared_bytes = tiles.shared_bytes};
+    if (knobs.wgmma) launch.loop = {"AttentionPipeline", "attention/pipeline.cuh"};
+    launch.constant("kWaves", knobs.waves);
     launch.constant("kTileHeads", tiles.heads);
     launch.constant("kSpread", knobs.spread);
     launch.constant("kBuffers", knobs.buffers);
@@ -230,8 +231,6 @@ class AttentionRoute : public Route {
     launch.flag("kStashesQueries", tiles.stashes_queries);
     launch.part("Atom", tiles.is_amd ? dot::Part{"MfmaSquares", "attention/mfma.cuh"}
                                      : dot::Part{"MmaSquares", "attention/mma.cuh"});
-    launch.part("Products", knobs.wgmma ? dot::Part{"ByWarpgroup", "attention/wgmma.cuh"}
-                                        : dot::Part{"SquareBySquare", "attention/squares.cuh"});
     return launch;
   }
 };

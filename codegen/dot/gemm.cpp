@@ -1,6 +1,6 @@
 #include "codegen/dot/gemm.h"
 
-#include "support/error.h"
+#include "codegen/refusal.h"
 
 namespace isobit::codegen::dot {
 namespace {
@@ -8,19 +8,10 @@ namespace {
 using language::Op;
 using language::Program;
 
-const Contraction& contraction_of(const Plan& plan, int index) {
-  const Stage& stage = plan.stages[index];
-  if (!stage.contraction) {
-    fail_at(*plan.program.source, stage.refusal.span, "on a matrix unit, " + stage.refusal.cause,
-            stage.refusal.remedy + ", or write it as a sum of products");
-  }
-  return *stage.contraction;
-}
-
 }  // namespace
 
 Gemm::Gemm(const Problem& problem, int stage)
-    : Contraction(contraction_of(problem.plan, stage)),
+    : Contraction(form_of_stage(problem.plan, stage, &Stage::contraction)),
       problem(problem),
       program(problem.plan.program),
       store(problem.plan.stages[stage].stores.front()),

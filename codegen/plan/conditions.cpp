@@ -7,13 +7,14 @@
 #include "codegen/plan/passes.h"
 
 namespace isobit::codegen::plan {
-namespace {
 
 // The language's `a and b` is Select(a, b, false).
 bool is_conjunction(const Program& program, NodeId id) {
   const language::Node& node = program[id];
   return node.op == Op::And || (node.op == Op::Select && program.constant(node.operands[2]) == 0);
 }
+
+namespace {
 
 Guards with(const Program& program, Guards guards, NodeId condition) {
   std::set<NodeId, std::greater<>> parts{condition};

@@ -1,6 +1,5 @@
-// The main loop of attention. A block takes one tile of rows through its keys, with 16 rows for
-// each wave. Config::kSpread blocks may share a tile's segments. docs/attention.md has the whole
-// picture.
+// The main loop of attention for waves that multiply on their own, and copy their own keys. A block
+// takes a share through its keys, with 16 rows for each wave. docs/attention.md has the picture.
 #pragma once
 
 #include "attention/totals.cuh"
@@ -14,7 +13,6 @@ class AttentionLoop {
   using Sink = TotalsSink<Config>;
   using Queries =
       Stash<typename Atom::Left, Product::kDepth / 16, Config::kThreads, Config::kStashesQueries>;
-  static constexpr int kSpread = Config::kSpread;
   static constexpr int kBufferPieces = sizeof(typename Feed::Buffer) / sizeof(Piece);
   static constexpr int kTotalsAt = Config::kBuffers * kBufferPieces;
   static constexpr int kQueriesAt = kTotalsAt + Sink::Columns::kBytes / sizeof(Piece);
@@ -28,35 +26,15 @@ class AttentionLoop {
   DEVICE static void run(const Product& product) {
     take_turn();
     // The grid is a guess, for only the device knows how many runs there are.
-    const u32 count = RowTile<Config>::count(product) * kSpread;
+    const u32 tiles = RowTile<Config>::count(product);
 #pragma unroll 1
-    for (u32 item = block_index(); item < count; item += block_count()) {
-      const RowTile<Config> tile(product, item / kSpread);
-      take_share(product, tile, item % kSpread);
+    for (u32 number = block_index(); number < tiles * Config::kSpread; number += block_count()) {
+      const Share<Config> share(product, number, tiles, thread_index());
+      if (!share.is_idle) walk(product, share);
     }
   }
 
  private:
-  DEVICE static void take_share(const Product& product, const RowTile<Config>& tile, int share) {
-    Range segments = tile.segments;
-    bool is_spread = false;
-    if constexpr (kSpread > 1) {
-      is_spread = segments.length() > 1 && segments.length() <= Slots<Config>::per_row(product);
-      if (share == 0 && thread_index() < tile.rows) {
-        product
-            .is_spread()[tile.token(thread_index()) * Product::kHeads + tile.head(thread_index())] =
-            is_spread;
-      }
-      if (is_spread) {
-        const int each = ceil_div(int(segments.length()), kSpread);
-        segments =
-            segments.overlap({segments.first + share * each, segments.first + (share + 1) * each});
-      }
-      if (is_spread ? segments.is_empty() : share > 0) return;
-    }
-    walk(product, tile, segments, is_spread);
-  }
-
   DEVICE static void load_queries(const Product& product, const Row (&rows)[Atom::kOwnRows],
                                   Queries& queries) {
 #pragma unroll
@@ -72,18 +50,26 @@ class AttentionLoop {
     }
   }
 
-  DEVICE static void walk(const Product& product, const RowTile<Config>& tile, Range segments,
-                          bool is_spread) {
+  DEVICE static void weigh(Softmax<Config>& softmax, Queries& queries, Lines keys, i64 block,
+                           bool is_open) {
+    typename Softmax<Config>::Scores scores = {};
+#pragma unroll
+    for (int k = 0; k < Product::kDepth / 16; ++k) {
+      const typename Atom::Left query = queries[k];
+#pragma unroll
+      for (int square = 0; square < kBlockKeys / 16; ++square)
+        Atom::multiply(scores[square], query, Atom::read_keys(keys, square * 16, k * 16));
+    }
+    softmax.weigh(scores, block, is_open);
+  }
+
+  DEVICE static void walk(const Product& product, const Share<Config>& tile) {
     Piece* shared = shared_memory<Shared>().pieces;
-    const Range blocks = segments.is_empty()
-                             ? Range::none()
-                             : tile.blocks.overlap(segments.scaled(Product::kSegmentBlocks));
-    Feed feed(product, tile.row(product, 0), blocks, tile.keys,
+    Feed feed(product, tile.row(product, 0), tile.blocks, tile.keys,
               reinterpret_cast<typename Feed::Buffer*>(shared));
 
     // A wave with no rows only helps to feed the others.
-    const bool has_rows =
-        thread_index() / kWave * 16 / Config::Products::kRows * Config::Products::kRows < tile.rows;
+    const bool has_rows = thread_index() / kWave * 16 < tile.rows;
     Row rows[Atom::kOwnRows];
 #pragma unroll
     for (int row = 0; row < Atom::kOwnRows; ++row) rows[row] = tile.row(product, Sink::place(row));
@@ -92,22 +78,26 @@ class AttentionLoop {
     Sink sink(product, tile, rows, shared + kTotalsAt);
 
 #pragma unroll 1
-    for (i64 segment = segments.first; segment < segments.last; ++segment) {
+    for (i64 segment = tile.segments.first; segment < tile.segments.last; ++segment) {
       Softmax<Config> softmax(product, rows);
-      const Range own = blocks.overlap(Range{segment, segment + 1}.scaled(Product::kSegmentBlocks));
+      const Range own =
+          tile.blocks.overlap(Range{segment, segment + 1}.scaled(Product::kSegmentBlocks));
 #pragma unroll 1
       for (i64 block = own.first; block < own.last; ++block) {
+        const bool is_open = tile.open.has(block);
         const Lines keys = feed.next_keys();
-        if (has_rows) softmax.weigh(queries, keys, block, tile.open.has(block));
+        if (has_rows) weigh(softmax, queries, keys, block, is_open);
         const Lines values = feed.next_values();
-        if (has_rows) softmax.add(values, tile.open.has(block));
+        if (!has_rows) continue;
+        if (!is_open && Softmax<Config>::has_non_finite(values)) {
+          softmax.add_with_care(values);
+        } else {
+          softmax.add(values);
+        }
       }
-      if constexpr (kSpread > 1) {
-        if (is_spread) sink.leave(segment, softmax);
-      }
-      if (has_rows && !is_spread) sink.join(segment, softmax);
+      if (has_rows) sink.take(segment, softmax);
     }
-    if (!is_spread) sink.store();
+    if (has_rows) sink.store();
     // The next tile will fill the ring.
     block_barrier();
   }

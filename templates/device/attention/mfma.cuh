@@ -56,6 +56,11 @@ struct MfmaSquares {
     multiply(sums, left, {{pair, pair}});
   }
 
+  DEVICE static int gather_piece(Piece& piece) {
+    trade_words<16, 2>(piece);
+    return lane_index() / 16 % 2 * 16 + lane_index() / 32 * 8;
+  }
+
   DEVICE static float whole(float sum) { return sum + 0.0f; }
 
   // Through registers, so a copy has ended by the next barrier.

@@ -48,6 +48,13 @@ struct MmaSquares {
     return right;
   }
 
+  // Of the 16 lines from `row`.
+  DEVICE static Left read_rows(Lines lines, int row, int k) {
+    Left left;
+    load_matrices(left.words, lines.in_square(row, k, lane_index() % 16, lane_index() / 16));
+    return left;
+  }
+
   DEVICE static Right read_values(Lines lines, int key, int column) {
     const int matrix = lane_index() / 8;
     Right right;
@@ -64,6 +71,13 @@ struct MmaSquares {
   // Multiplies by a square whose elements are all alike. Only column 0 of the sums is kept.
   DEVICE static void multiply_alike(Sums& sums, const Left& left, u32 pair) {
     multiply_16x8x16<kFormat>(sums.halves[0], left.words, pair, pair);
+  }
+
+  // From the lane's pairs of two squares, makes eight neighbouring columns. Returns the first.
+  DEVICE static int gather_piece(Piece& piece) {
+    trade_words<1, 1>(piece);
+    trade_words<2, 2>(piece);
+    return Fragment::row_lane() * 8;
   }
 
   // The dot that a finished sum stands for.

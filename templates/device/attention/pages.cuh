@@ -24,6 +24,21 @@ struct Lines {
   Piece* start;
 };
 
+// Swaps a bit of the lane's number with one of the word's, in where each word lies.
+template <int kLaneBit, int kWordBit>
+DEVICE void trade_words(Piece& piece) {
+  const bool is_upper = (lane_index() & kLaneBit) != 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (i & kWordBit) continue;
+    const u32 low = piece.words[i];
+    const u32 high = piece.words[i + kWordBit];
+    const u32 other = shuffle(is_upper ? low : high, lane_index() ^ kLaneBit);
+    piece.words[i] = is_upper ? other : low;
+    piece.words[i + kWordBit] = is_upper ? high : other;
+  }
+}
+
 template <typename Config>
 class PagedFeed {
   using Product = ProductOf<Config>;
@@ -58,7 +73,6 @@ class PagedFeed {
   template <bool kStartsValues>
   DEVICE Lines next() {
     Atom::template wait_for_pieces<kAhead - 1>();
-    Config::Products::publish_pieces();
     block_barrier();
     const int ready = slot_;
     slot_ = ready + 1 == Config::kBuffers ? 0 : ready + 1;

@@ -46,17 +46,24 @@ struct Range {
     return {shuffle_wide(first, lane), shuffle_wide(last, lane)};
   }
 
-  DEVICE Range hull_of_wave() const {
-    Range range = none().hull(*this);
+  // The compiler then knows that the wave's lanes agree.
+  DEVICE Range of_first_lane() const { return {shuffle_wide(first, 0), shuffle_wide(last, 0)}; }
+
+  // Of each aligned run of so many lanes. An empty range must be none().
+  DEVICE Range hull_of_lanes(int lanes) const {
+    Range range = *this;
 #pragma unroll
-    for (int mask = 1; mask < kWave; mask *= 2) range = range.hull(range.of_partner(mask));
+    for (int mask = 1; mask < lanes; mask *= 2) {
+      const Range other = range.of_partner(mask);
+      range = {minimum(range.first, other.first), maximum(range.last, other.last)};
+    }
     return range;
   }
 
-  DEVICE Range overlap_of_wave() const {
+  DEVICE Range overlap_of_lanes(int lanes) const {
     Range range = *this;
 #pragma unroll
-    for (int mask = 1; mask < kWave; mask *= 2) range = range.overlap(range.of_partner(mask));
+    for (int mask = 1; mask < lanes; mask *= 2) range = range.overlap(range.of_partner(mask));
     return range;
   }
 

@@ -18,6 +18,8 @@ class Softmax {
 
  public:
   static constexpr int kSquares = Product::kColumns / 16;
+  static constexpr u32 kOnes = kIsBf16 ? 0x3f803f80 : 0x3c003c00;
+  using Scores = Sums[kKeySquares];
 
   DEVICE Softmax(const Product& product, const Row (&rows)[kOwnRows])
       : product_(product), rows_(rows) {
@@ -26,54 +28,21 @@ class Softmax {
   }
 
   // Finds a block's weights, and scales what went before to match them.
-  template <typename Queries>
-  DEVICE void weigh(Queries& queries, Lines keys, i64 block, bool is_open) {
-    Sums scores[kKeySquares];
-    Config::Products::find_scores(scores, queries, keys);
-    float kept[kOwnRows];
+  DEVICE void weigh(Scores& scores, i64 block, bool is_open) {
     if (is_open) {
-      weigh_rows<false>(scores, block, kept);
+      find_weights<false>(scores, block);
+      round_weights(scores);
     } else {
-      weigh_rows<true>(scores, block, kept);
+      find_weights<true>(scores, block);
+      round_weights(scores);
     }
-    scale(kept);
+    if (needs_scaling()) scale();
   }
 
-  DEVICE void add(Lines values, bool is_open) {
-#pragma unroll
-    for (int key = 0; key < kKeySquares; ++key) {
-      Atom::multiply_alike(masses, weights_[key], kIsBf16 ? 0x3f803f80 : 0x3c003c00);
-    }
-    finish(masses);
-    if (!is_open && has_non_finite(values)) return add_row_by_row(values);
-    Config::Products::add_values(parts, weights_, values);
-#pragma unroll
-    for (int square = 0; square < kSquares; ++square) finish(parts[square]);
-  }
-
-  float peaks[kOwnRows];
-  Sums masses = {};  // In column 0.
-  Sums parts[kSquares] = {};
-
- private:
-  DEVICE static int member(int own) { return own / 4 * 16 + Atom::column(own % 4); }
-
-  // A bit for each of the lane's 16 keys.
-  DEVICE u32 seen_by(const Row& row, i64 block) const {
-    // One shift by the lane's first key leaves only constant ones.
-    const u64 keys = product_.keys(row).in_block(block) >> member(0);
-    u32 seen = 0;
-#pragma unroll
-    for (int own = 0; own < 16; ++own) {
-      const bool is_inside = (keys >> (own / 4 * 16 + Atom::column_offset(own % 4)) & 1) != 0;
-      seen |= u32(is_inside && product_.pattern(row, block, member(own))) << own;
-    }
-    return seen;
-  }
-
-  // A row that takes no turn in this block keeps all that it has.
+  // The steps of weigh(). The first leaves its results in `scores`, and touches nothing that
+  // the block before may still be using. A row that takes no turn keeps all that it has.
   template <bool kMasks>
-  DEVICE void weigh_rows(Sums (&scores)[kKeySquares], i64 block, float (&kept)[kOwnRows]) {
+  DEVICE void find_weights(Scores& scores, i64 block) {
     if (kMasks) seen_ = 0;
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {
@@ -96,58 +65,62 @@ class Softmax {
         if (mask & Atom::kPartners)
           best = maximum(best, float_of(shuffle(bits_of(best), lane_index() ^ mask)));
       }
-      const auto weight = [&](int own) {
-        const float value = product_.weight(own_row, block, member(own),
-                                            scores[own / 4].at(row, own % 4), peaks[row], best);
-        return seen >> own & 1 ? value : 0.0f;
-      };
 #pragma unroll
-      for (int own = 0; own < 16; own += 2) {
-        weights_[own / 4].pair(row, own % 4 / 2) =
-            round_pair<Product::kFormat>(weight(own), weight(own + 1));
+      for (int own = 0; own < 16; ++own) {
+        float& score = scores[own / 4].at(row, own % 4);
+        const float weight = product_.weight(own_row, block, member(own), score, peaks[row], best);
+        score = seen >> own & 1 ? weight : 0.0f;
       }
-      kept[row] = takes_turn ? product_.kept(own_row, peaks[row], best) : 1.0f;
+      kept_[row] = takes_turn ? product_.kept(own_row, peaks[row], best) : 1.0f;
       if (takes_turn) peaks[row] = product_.raise(own_row, peaks[row], best);
     }
   }
 
-  DEVICE void scale(const float (&kept)[kOwnRows]) {
+  DEVICE void round_weights(Scores& scores) {
+#pragma unroll
+    for (int i = 0; i < 16 * kOwnRows; i += 2) {
+      const int row = i / 16;
+      Sums& square = scores[i % 16 / 4];
+      weights[i % 16 / 4].pair(row, i % 4 / 2) =
+          round_pair<Product::kFormat>(square.at(row, i % 4), square.at(row, i % 4 + 1));
+    }
+  }
+
+  DEVICE bool needs_scaling() const {
     bool changes = false;
 #pragma unroll
-    for (int row = 0; row < kOwnRows; ++row) changes |= kept[row] != 1.0f;
-    if (lanes_where(changes) == 0) return;
+    for (int row = 0; row < kOwnRows; ++row) changes |= kept_[row] != 1.0f;
+    return lanes_where(changes) != 0;
+  }
+
+  DEVICE void scale() {
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {
-      masses.at(row, 0) *= kept[row];
+      masses.at(row, 0) *= kept_[row];
 #pragma unroll
-      for (int own = 0; own < 4 * kSquares; ++own) parts[own / 4].at(row, own % 4) *= kept[row];
+      for (int own = 0; own < 4 * kSquares; ++own) parts[own / 4].at(row, own % 4) *= kept_[row];
     }
   }
 
-  DEVICE static void finish(Sums& sums) {
+  // Adds the block's values, a square at a time.
+  DEVICE void add(Lines values) {
+    add_masses();
 #pragma unroll
-    for (int own = 0; own < 4 * kOwnRows; ++own)
-      sums.at(own / 4, own % 4) = Atom::whole(sums.at(own / 4, own % 4));
-  }
-
-  // Adding 1 to an exponent of all ones carries into the sign's place.
-  DEVICE static bool has_non_finite(Lines values) {
-    constexpr u32 kExponents = kIsBf16 ? 0x7f807f80 : 0x7c007c00;
-    constexpr u32 kOnes = kIsBf16 ? 0x00800080 : 0x04000400;
-    u32 carries = 0;
-#pragma unroll 4
-    for (int number = lane_index(); number < kBlockKeys * Product::kColumns / 8; number += kWave) {
-      const Piece piece = values.start[number];
+    for (int key = 0; key < kKeySquares; ++key) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) carries |= (piece.words[i] & kExponents) + kOnes;
+      for (int square = 0; square < kSquares; ++square)
+        Atom::multiply(parts[square], weights[key],
+                       Atom::read_values(values, key * 16, square * 16));
     }
-    return lanes_where((carries & 0x80008000) != 0) != 0;
+#pragma unroll
+    for (int square = 0; square < kSquares; ++square) finish(parts[square]);
   }
 
-  // A weight of 0 doesn't hide a NaN or an infinity that another row sees. So each row gets values
-  // that are masked for it alone.
+  // A weight of 0 doesn't hide a NaN or an infinity that another row sees. So here each row gets
+  // values that are masked for it alone.
   // Registers have no run-time index, so the squares move round to take the first place in turn.
-  DEVICE void add_row_by_row(Lines values) {
+  DEVICE void add_with_care(Lines values) {
+    add_masses();
 #pragma unroll 1
     for (int square = 0; square < kSquares; ++square) {
       Sums first = parts[0];
@@ -157,6 +130,55 @@ class Softmax {
       for (int i = 1; i < kSquares; ++i) parts[i - 1] = parts[i];
       parts[kSquares - 1] = first;
     }
+  }
+
+  // In one of so many parts of the values. Adding 1 to an exponent of all ones carries into the
+  // sign's place.
+  DEVICE static bool has_non_finite(Lines values, int part = 0, int part_count = 1) {
+    constexpr u32 kExponents = kIsBf16 ? 0x7f807f80 : 0x7c007c00;
+    constexpr u32 kLowest = kIsBf16 ? 0x00800080 : 0x04000400;
+    const int pieces = kBlockKeys * Product::kColumns / 8 / part_count;
+    u32 carries = 0;
+#pragma unroll 4
+    for (int first = 0; first < pieces; first += kWave) {
+      const Piece piece = values.start[part * pieces + first + lane_index()];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) carries |= (piece.words[i] & kExponents) + kLowest;
+    }
+    return lanes_where((carries & 0x80008000) != 0) != 0;
+  }
+
+  float peaks[kOwnRows];
+  Sums masses = {};  // In column 0.
+  Sums parts[kSquares] = {};
+  Left weights[kKeySquares];
+
+ private:
+  DEVICE static int member(int own) { return own / 4 * 16 + Atom::column(own % 4); }
+
+  // A bit for each of the lane's 16 keys.
+  DEVICE u32 seen_by(const Row& row, i64 block) const {
+    // One shift by the lane's first key leaves only constant ones.
+    const u64 keys = product_.keys(row).in_block(block) >> member(0);
+    u32 seen = 0;
+#pragma unroll
+    for (int own = 0; own < 16; ++own) {
+      const bool is_inside = (keys >> (own / 4 * 16 + Atom::column_offset(own % 4)) & 1) != 0;
+      seen |= u32(is_inside && product_.pattern(row, block, member(own))) << own;
+    }
+    return seen;
+  }
+
+  DEVICE void add_masses() {
+#pragma unroll
+    for (int key = 0; key < kKeySquares; ++key) Atom::multiply_alike(masses, weights[key], kOnes);
+    finish(masses);
+  }
+
+  DEVICE static void finish(Sums& sums) {
+#pragma unroll
+    for (int own = 0; own < 4 * kOwnRows; ++own)
+      sums.at(own / 4, own % 4) = Atom::whole(sums.at(own / 4, own % 4));
   }
 
   DEVICE void add_to_row(Sums& sums, int row, Lines values, int column) {
@@ -170,7 +192,7 @@ class Softmax {
         const u32 pair = seen >> (key * 4 + i % 2 * 2);
         right.words[i] &= (pair & 1) * 0xffffu + (pair >> 1 & 1) * 0xffff0000u;
       }
-      Atom::multiply(all_rows, weights_[key], right);
+      Atom::multiply(all_rows, weights[key], right);
     }
 #pragma unroll
     for (int own = 0; own < 4 * kOwnRows; ++own) {
@@ -181,6 +203,6 @@ class Softmax {
 
   const Product& product_;
   const Row (&rows_)[kOwnRows];
-  Left weights_[kKeySquares];
+  float kept_[kOwnRows];
   u32 seen_ = 0;  // Of the last block that had a mask: seen_by() for each of the lane's rows.
 };

@@ -2,7 +2,7 @@
 // else leaves each segment in workspace.
 #pragma once
 
-#include "attention/parts.cuh"
+#include "attention/share.cuh"
 #include "attention/softmax.cuh"
 #include "attention/stash.cuh"
 
@@ -16,10 +16,10 @@ class TotalsSink {
   static constexpr int kSquares = Softmax<Config>::kSquares;
 
  public:
-  using Columns = Stash<Sums, kSquares, Config::kThreads, Config::kStashesTotals>;
+  using Columns = Stash<Sums, kSquares, Config::kWaves * kWave, Config::kStashesTotals>;
 
-  DEVICE TotalsSink(const Product& product, const RowTile<Config>& tile,
-                    const Row (&rows)[kOwnRows], void* room)
+  DEVICE TotalsSink(const Product& product, const Share<Config>& tile, const Row (&rows)[kOwnRows],
+                    void* room)
       : product_(product), tile_(tile), rows_(rows), columns_(room) {
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) totals_[row] = product.first_totals(rows[row]);
@@ -36,6 +36,47 @@ class TotalsSink {
 
   // In the tile, of one of the lane's rows.
   DEVICE static int place(int row) { return thread_index() / kWave * 16 + Atom::row(row); }
+
+  DEVICE void take(i64 segment, Softmax<Config>& softmax) {
+    if constexpr (Config::kSpread > 1) {
+      if (tile_.is_spread) return leave(segment, softmax);
+    }
+    join(segment, softmax);
+  }
+
+  DEVICE void store() {
+    if (Config::kSpread > 1 && tile_.is_spread) return;
+#pragma unroll
+    for (int row = 0; row < kOwnRows; ++row) {
+      const bool exists = place(row) < tile_.rows;
+      const int token = tile_.token(place(row));
+      const int head = tile_.head(place(row));
+      if constexpr (Product::kStoresPieces) {
+        // A row's four lanes trade their results, until each has eight neighbours.
+#pragma unroll
+        for (int square = 0; square < kSquares; square += 2) {
+          Piece piece;
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const int own = square * 4 + 2 * i;
+            piece.words[i] = result(row, own) | u32(result(row, own + 1)) << 16;
+          }
+          const int first = square * 16 + Atom::gather_piece(piece);
+          if (exists) *reinterpret_cast<Piece*>(product_.output(token, head, first)) = piece;
+        }
+      } else if (exists) {
+#pragma unroll
+        for (int own = 0; own < 4 * kSquares; ++own)
+          *product_.output(token, head, column(own / 4, own % 4)) = result(row, own);
+      }
+    }
+  }
+
+ private:
+  DEVICE typename Product::Output result(int row, int own) {
+    return product_.finish(rows_[row], totals_[row], column(own / 4, own % 4),
+                           columns_[own / 4].at(row, own % 4));
+  }
 
   DEVICE void join(i64 segment, Softmax<Config>& softmax) {
     bool takes_turn[kOwnRows];
@@ -64,30 +105,6 @@ class TotalsSink {
     }
   }
 
-  DEVICE void store() {
-#pragma unroll
-    for (int row = 0; row < kOwnRows; ++row) {
-      if (place(row) >= tile_.rows) continue;
-#pragma unroll
-      for (int own = 0; own < 4 * kSquares; own += 2) {
-        const int first = column(own / 4, own % 4);
-        const auto result = [&](int i) {
-          return product_.finish(rows_[row], totals_[row], first + i,
-                                 columns_[own / 4].at(row, own % 4 + i));
-        };
-        const auto output = [&](int i) {
-          return product_.output(tile_.token(place(row)), tile_.head(place(row)), first + i);
-        };
-        if constexpr (Product::kStoresPairs) {
-          *reinterpret_cast<u32*>(output(0)) = u16(result(0)) | u32(result(1)) << 16;
-        } else {
-          *output(0) = result(0);
-          *output(1) = result(1);
-        }
-      }
-    }
-  }
-
   DEVICE void leave(i64 segment, Softmax<Config>& softmax) const {
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {
@@ -108,11 +125,10 @@ class TotalsSink {
     }
   }
 
- private:
   DEVICE static int column(int square, int own) { return square * 16 + Atom::column(own); }
 
   const Product& product_;
-  const RowTile<Config>& tile_;
+  const Share<Config>& tile_;
   const Row (&rows_)[kOwnRows];
   typename Product::Totals totals_[kOwnRows];
   Columns columns_;

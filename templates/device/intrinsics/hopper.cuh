@@ -193,6 +193,28 @@ DEVICE void multiply_64_async(float* sums, const u32* a, u64 b, bool accumulate)
   }
 }
 
+#define WGMMA_64X72X16(type)                                                                    \
+  asm volatile(                                                                                 \
+      "wgmma.mma_async.sync.aligned.m64n72k16.f32." type "." type                               \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
+      "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35}, "  \
+      "{%36, %37, %38, %39}, %40, 1, 1, 1, 1;"                                                  \
+      : EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24), "+f"(more[0]),            \
+        "+f"(more[1]), "+f"(more[2]), "+f"(more[3])                                             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(both))
+
+// Adds a transposed product to `sums`, and in the same instruction adds to `more` that with the
+// first 8 columns of `more_b`, which lies further on in shared memory.
+template <Format kFormat>
+DEVICE void multiply_72_async(float* sums, float* more, const u32* a, u64 b, u64 more_b) {
+  const u64 both = b >> 32 << 32 | u32(u32(b) + ((u32(more_b) - u32(b) - 1) << 16));
+  if constexpr (kFormat == Format::F16) {
+    WGMMA_64X72X16("f16");
+  } else {
+    WGMMA_64X72X16("bf16");
+  }
+}
+
 // The reverse of load_matrices, but that each matrix is transposed on the way.
 DEVICE void store_matrices_transposed(Piece* row, const u32 (&from)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(

@@ -90,6 +90,14 @@ DEVICE void multiply_64_async(float* sums, const u32* a, u64 b, bool accumulate)
   emulate_multiply_async(int(kFormat), 64, sums, a, 0, b, accumulate, kTransposed);
 }
 
+// As two instructions, which is right only where all the elements of `more_b` are alike.
+template <Format kFormat>
+DEVICE void multiply_72_async(float* sums, float* more, const u32* a, u64 b, u64 more_b) {
+  if (more_b <= b) emulate_fault("a wgmma's second strip lies before its first");
+  multiply_64_async<kFormat, true>(sums, a, b, true);
+  multiply_async<kFormat, 8>(more, a, more_b, true);
+}
+
 DEVICE void store_matrices_transposed(Piece* row, const u32 (&from)[4]) {
   emulate_store_matrices_transposed(row, from);
 }

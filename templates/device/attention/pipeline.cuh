@@ -1,0 +1,181 @@
+// The main loop of attention by wgmma. Blocks are persistent. The last warpgroup of each supplies
+// the others, which have 64 rows each and never wait for one another. Between open blocks, the
+// softmax of one runs while the matrix unit adds the values of the one before.
+#pragma once
+
+#include "attention/supply.cuh"
+#include "attention/totals.cuh"
+#include "attention/wgmma.cuh"
+
+template <typename Config>
+class AttentionPipeline {
+  using Product = ProductOf<Config>;
+  using Row = typename Product::Row;
+  using Atom = typename Config::Atom;
+  using Products = ByWarpgroup<Config>;
+  using Sink = TotalsSink<Config>;
+  using Queries = typename Atom::Left[Product::kDepth / 16];
+  using Scores = typename Softmax<Config>::Scores;
+  static constexpr int kPairs = Supplies<Config>::kPairs;
+  static constexpr int kWaves = Config::kWaves;
+  static constexpr int kOnesPieces = 16 * Lines::kStripPieces;
+  static_assert(kOnesPieces == kTeamSize);
+
+  // The ones must follow the buffers, and both must start where the swizzle's pattern does.
+  struct Shared {
+    Supplies<Config> supplies;
+    bool has_non_finite[kPairs][kWaves];
+    alignas(1024) Piece ones[kOnesPieces + Sink::Columns::kBytes / sizeof(Piece)];  // Then totals.
+  };
+  static_assert(sizeof(Shared) <= Config::kSharedBytes);
+
+ public:
+  DEVICE static void run(const Product& product) {
+    Shared& shared = shared_memory<Shared>();
+    const int wave = shuffle(thread_index() / kWave, 0);
+    if (thread_index() == 0) {
+      shared.supplies.pairs.init(kTeamSize, kWaves);
+      shared.supplies.shares.init(1, kWaves);
+    }
+    constexpr u32 kOnes = Softmax<Config>::kOnes;
+    if (thread_index() < kOnesPieces) shared.ones[thread_index()] = {{kOnes, kOnes, kOnes, kOnes}};
+    fence_shared_memory();
+    block_barrier();
+    take_turn();
+
+    if (wave >= kWaves) {
+      if constexpr (kWaves > kTeamWaves) shrink_registers<72>();
+      Supplier<Config>(product, shared.supplies).run();
+    } else {
+      if constexpr (kWaves > kTeamWaves) grow_registers<216>();
+      AttentionPipeline(product, shared, wave).take_shares();
+    }
+  }
+
+ private:
+  DEVICE AttentionPipeline(const Product& product, Shared& shared, int wave)
+      : product_(product), shared_(shared), wave_(wave) {}
+
+  DEVICE int team() const { return u32(wave_) / kTeamWaves; }
+  DEVICE Lines lines(int slot, int buffer) const {
+    return {shared_.supplies.pairs.slots[slot][buffer]};
+  }
+
+  DEVICE int next_pair() {
+    const int slot = pair_.slot;
+    shared_.supplies.pairs.wait_full(pair_);
+    fence_shared_memory();
+    pair_.advance();
+    return slot;
+  }
+
+  DEVICE static void release(Barrier* barrier) {
+    wave_barrier();
+    if (lane_index() == 0) arrive(barrier);
+  }
+  DEVICE void release_pair(int slot) const { release(&shared_.supplies.pairs.empty[slot]); }
+
+  DEVICE void take_shares() {
+    auto& shares = shared_.supplies.shares;
+#pragma unroll 1
+    for (Cursor<Supplies<Config>::kShares> at;; at.advance()) {
+      shares.wait_full(at);
+      const Share<Config>& share = shares.slots[at.slot];
+      const int rows = shuffle(share.rows, 0);
+      if (rows == 0) return;
+      if (team() * kBlockKeys < rows) {
+        walk(share);
+      } else {
+        for (u64 left = share.blocks.of_first_lane().length() + 1; left > 0; --left)
+          release_pair(next_pair());
+      }
+      release(&shares.empty[at.slot]);
+    }
+  }
+
+  DEVICE void walk(const Share<Config>& share) {
+    Row rows[Atom::kOwnRows];
+#pragma unroll
+    for (int row = 0; row < Atom::kOwnRows; ++row)
+      rows[row] = share.row(product_, Sink::place(row));
+    Sink sink(product_, share, rows, shared_.ones + kOnesPieces);
+
+    Queries queries;
+    const int slot = next_pair();
+#pragma unroll
+    for (int k = 0; k < Product::kDepth / 16; ++k)
+      queries[k] = Atom::read_rows(lines(slot, team()), wave_ % kTeamWaves * 16, k * 16);
+    release_pair(slot);
+
+    const Range segments = share.segments.of_first_lane();
+#pragma unroll 1
+    for (i64 segment = segments.first; segment < segments.last; ++segment) {
+      Softmax<Config> softmax(product_, rows);
+      Range own = share.blocks.overlap(Range{segment, segment + 1}.scaled(Product::kSegmentBlocks))
+                      .of_first_lane();
+#pragma unroll 1
+      while (!own.is_empty()) {
+        const i64 end = share.open.has(own.first) ? minimum(own.last, share.open.last) : own.first;
+        const int open = shuffle(int(minimum(end - own.first, i64(1) << 30)), 0);
+        add_blocks(softmax, queries, own.first, open);
+        own.first += maximum(open, 1);
+      }
+      sink.take(segment, softmax);
+    }
+    sink.store();
+  }
+
+  // From `block` on, this many open ones, or else one that has a mask.
+  DEVICE void add_blocks(Softmax<Config>& softmax, const Queries& queries, i64 block, int open) {
+    Scores scores;
+    int slot = next_pair();
+    Products::start_scores(scores, queries, lines(slot, 0));
+    const bool needs_care = open == 0 && has_non_finite(slot);
+    wait_for_multiplies<0>();
+    Products::pin_scores(scores);
+    softmax.weigh(scores, block, open > 0);
+
+#pragma unroll 1
+    for (int done = 1; done < open; ++done) {
+      const int next = next_pair();
+      Products::start_scores(scores, queries, lines(next, 0));
+      Products::start_values(softmax, lines(slot, 1), shared_.ones);
+      wait_for_multiplies<1>();
+      Products::pin_scores(scores);
+      softmax.template find_weights<false>(scores, block + done);
+      Products::pin_scores(scores);
+      // The assembler would lift a wait above the softmax, if no branch lay between them.
+      if (softmax.needs_scaling()) {
+        Products::end_values(softmax);
+        softmax.scale();
+      }
+      Products::end_values(softmax);
+      release_pair(slot);
+      slot = next;
+      softmax.round_weights(scores);
+    }
+
+    if (needs_care) {
+      softmax.add_with_care(lines(slot, 1));
+    } else {
+      Products::start_values(softmax, lines(slot, 1), shared_.ones);
+      Products::end_values(softmax);
+    }
+    release_pair(slot);
+  }
+
+  // The warpgroup must agree on it, so each wave looks at a quarter of the values.
+  DEVICE bool has_non_finite(int slot) const {
+    bool* found = shared_.has_non_finite[slot];
+    const bool own =
+        Softmax<Config>::has_non_finite(lines(slot, 1), wave_ % kTeamWaves, kTeamWaves);
+    if (lane_index() == 0) found[wave_] = own;
+    team_barrier<kTeamSize>(team());
+    return lanes_where(found[team() * kTeamWaves + lane_index() % kTeamWaves]) != 0;
+  }
+
+  const Product& product_;
+  Shared& shared_;
+  const int wave_;
+  Cursor<kPairs> pair_;
+};
