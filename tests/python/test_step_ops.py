@@ -140,6 +140,10 @@ def test_sampling_matches_its_formula_whatever_the_batch():
         chances = distribution(logits[t].cpu(), *settings)
         assert chances[token] > 0
         assert chances[:token].sum() - 1e-6 < point < chances[: token + 1].sum() + 1e-6
+    tied = logits.clone()
+    tied[torch.arange(40), torch.arange(40) * 435] = tied[:, -1] = 50
+    greedy = ops.sample(tied, *rest[:2], rest[2] * 0)
+    assert greedy.tolist() == list(range(0, 40 * 435, 435))
     with isobit.interpreting():  # In f32 the bisections are twice as long.
         few = {name: each[:8].cpu() for name, each in filters.items()}
         again = ops.sample(logits[:8].float().cpu(), *(each[:8].cpu() for each in rest), **few)

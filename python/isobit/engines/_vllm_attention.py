@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.v1.attention import backend
 
 from isobit import ops
@@ -17,12 +18,14 @@ class Builder(backend.AttentionMetadataBuilder):  # type: ignore[misc]
         super().__init__(*arguments, **keywords)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Any:
-        return common_attn_metadata
+        """The last arguments of `ops.attention`, which all the layers share."""
+        batch, count = common_attn_metadata, common_attn_metadata.num_reqs
+        starts = batch.query_start_loc[: count + 1]
+        return batch.block_table_tensor[:count], batch.seq_lens[:count], starts
 
 
 class Attention(backend.AttentionImpl):  # type: ignore[misc]
-    # The exact step sets these before each call.
-    options: dict[str, Any] | None = None
+    """The exact step calls `attend` in its place, which costs the host less."""
 
     def __init__(
         self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, *_: Any, **__: Any
@@ -30,44 +33,21 @@ class Attention(backend.AttentionImpl):  # type: ignore[misc]
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, scale, "auto"
 
-    def _caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = kv_cache.transpose(1, 2).split(self.head_size, -1)
-        return keys, values
+    def forward(self, *_: Any, **__: Any) -> None:
+        raise ValueError("ISOBIT_ENGINE=exact: this --load-format is not exact yet")
 
-    def do_kv_cache_update(
-        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
-    ) -> None:
-        if kv_cache.numel():
-            count = min(len(key), len(slot_mapping))
-            ops.write_cache(
-                key[:count], value[:count], *self._caches(kv_cache), slot_mapping[:count]
-            )
+    do_kv_cache_update = forward
 
-    def forward(
-        self,
-        layer: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        kv_cache: Tensor,
-        attn_metadata: Any,
-        output: Tensor,
-        **_: Any,
-    ) -> Tensor:
-        if self.options is None:
-            raise ValueError("ISOBIT_ENGINE=exact: this --load-format is not exact yet")
-        if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet.
-            return output.zero_()
-        count = attn_metadata.num_reqs
-        return ops.attention(
-            query,
-            *self._caches(kv_cache),
-            attn_metadata.block_table_tensor[:count],
-            attn_metadata.seq_lens[:count],
-            attn_metadata.query_start_loc[: count + 1],
-            out=output,
-            **self.options,
-        )
+
+def attend(
+    layer: str, q: Tensor, k: Tensor, v: Tensor, window: int | None, sinks: Tensor | None
+) -> Tensor:
+    batch, _, cache, slots = get_attention_context(layer)
+    if batch is None:  # vLLM is measuring memory, and has no cache yet.
+        return q.new_zeros(q.shape)
+    keys, values = cache.transpose(1, 2).chunk(2, -1)
+    ops.write_cache(k, v, keys, values, slots)
+    return ops.attention(q, keys, values, *batch, window=window, sinks=sinks)
 
 
 class Backend(backend.AttentionBackend):  # type: ignore[misc]

@@ -21,7 +21,7 @@ from isobit._published import Quantization
 from isobit.engines import _metrics, _vllm_packing
 from isobit.engines._packing import PackedMatrices, is_lossless_on
 from isobit.engines._startup import Report, Unsupported, say, wrap
-from isobit.engines._vllm_attention import Backend
+from isobit.engines._vllm_attention import Backend, attend
 from isobit.exact import _parts
 from isobit.exact._decoder import Decoder, inexact
 from isobit.exact._weights import Layer, Tensors, read_head, read_layer
@@ -123,7 +123,7 @@ class _Model:
             if attention.kv_cache_dtype != "auto":
                 raise inexact(f"the checkpoint's cache of {attention.kv_cache_dtype}")
             weights = read_layer(_tensors_of(layer, f"layers.{index}."), self._decoder.heads)
-            self._layers.append((weights, functools.partial(_attend, attention)))
+            self._layers.append((weights, functools.partial(attend, attention.layer_name)))
         self._head = read_head(_tensors_of(self._model.lm_head, "", "lm_head"))
 
     def forward(
@@ -131,19 +131,12 @@ class _Model:
     ) -> Tensor:
         x = self._model.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         residual, rope = None, self._decoder.rope_at(positions)
-        for index, (weights, attend) in enumerate(self._layers):
-            x, residual = self._decoder.layer(index, weights, x, residual, rope, attend)
+        for index, (weights, own_attend) in enumerate(self._layers):
+            x, residual = self._decoder.layer(index, weights, x, residual, rope, own_attend)
         return self._decoder.final_norm(x, residual, self._model.model.norm.weight)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return _parts.linear(hidden_states, self._head)[:, : self._vocabulary]
-
-
-def _attend(
-    attention: Any, q: Tensor, k: Tensor, v: Tensor, window: int | None, sinks: Tensor | None
-) -> Tensor:
-    attention.impl.options = {"window": window, "sinks": sinks}
-    return attention(q, k, v).view(q.shape)
 
 
 def _keep_as_loaded(model: Any) -> None:
