@@ -41,7 +41,8 @@ def pack(
         call.fail(f"format must be a name such as 'mxfp4', not {format!r}")
     if not isinstance(out, Packed | None):
         call.fail(f"out must be what pack() has returned, not {type(out).__name__}")
-    if group_size is not None and group_size not in range(1, 2**40):
+    is_size = isinstance(group_size, numbers.Integral) and 0 < int(group_size) < 2**40
+    if group_size is not None and not is_size:
         call.fail(f"group_size must be a positive size, not {group_size!r}")
     values = _given(call, "w" if format == "lossless" else "codes", w)
     framework = framework_of(w)

@@ -5,9 +5,10 @@ experts. So that they needn't be repeated here, each expert's weight goes throug
 Where the numbers end up tells which tensors to pack together.
 """
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -92,11 +93,32 @@ def quantised_layers(state: dict[str, Any]) -> dict[str, Leaves]:
     for match in filter(None, map(_NAME.fullmatch, state)):
         name = f"{match[1]}.weight" if match[1] else match[3]
         layers.setdefault(name, {})[match[2] or match[4]] = match[0]
+    for name, keys in layers.items():
+        # Plain weights are called "weight" too.
+        has_codes = any(leaf in keys for leaf in _published.CODES if leaf != "weight")
+        if has_codes and not first_of(_published.SCALES, keys):
+            raise ValueError(f"the checkpoint has the codes of {name}, but not their scales")
     return {
         name: {leaf: state.pop(key) for leaf, key in keys.items()}
         for name, keys in layers.items()
         if first_of(_published.CODES, keys) and first_of(_published.SCALES, keys)
     }
+
+
+@contextlib.contextmanager
+def _reading(name: str, quantization: Quantization) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"isobit can't read {name} as {quantization.format}: {error}") from None
+
+
+def _pack(tensors: Leaves, quantization: Quantization) -> Packed:
+    # A symmetric checkpoint may store its one zero point.
+    zeros = None if quantization.has_zeros else first_of(_published.ZEROS, tensors)
+    if zeros is not None and (zeros != zeros.flatten()[:1]).any():
+        raise ValueError("the config says that it is symmetric, but its zero points vary")
+    return pack_published(tensors, quantization)
 
 
 def _read(leaves: Leaves, device: Any = "cpu") -> Leaves:
@@ -116,7 +138,15 @@ def joined(experts: list[list[Leaves]], quantization: Quantization, device: Any)
         return torch.stack(tensors) if name in _ORDERS else torch.cat(tensors, outputs)
 
     read = [[_read(part, device) for part in parts] for parts in experts]
+    for number, parts in enumerate(read):
+        for part in parts:
+            if (found := _contents(part)) != (first := _contents(read[0][0])):
+                raise ValueError(f"expert {number} has {found}, but the first has {first}")
     return {name: torch.stack([join(name, parts) for parts in read]) for name in read[0][0]}
+
+
+def _contents(leaves: Leaves) -> str:
+    return ", ".join(f"{name} {leaves[name].dtype}{list(leaves[name].shape)}" for name in sorted(leaves))
 
 
 def _rows(leaves: Leaves, outputs: int) -> int:
@@ -132,21 +162,35 @@ def hold(experts: Any, name: str, packed: Packed) -> None:
     experts._isobit_forms = {**getattr(experts, "_isobit_forms", {}), name: packed._form}
 
 
-def _pack_experts(experts: Any, layers: list[Leaves], quantization: Quantization) -> None:
-    for name, numbers in list(experts.named_parameters(recurse=False)):
-        if numbers.dim() != 3 or min(numbers.shape[1:]) > 1:
-            continue
-        # transformers 5.0 casts some of the numbers to the model's dtype.
-        if numbers.is_floating_point() and len(layers) > _EXACT_NUMBERS:
-            raise ValueError("isobit needs a later transformers to load this checkpoint")
-        chosen = [[layers[i] for i in parts] for parts in numbers.long().flatten(1).tolist()]
-        if "blocks" in chosen[0][0]:
-            tensors = _read(chosen[0][0], numbers.device)
-        elif len(chosen[0]) == 1 or getattr(experts, "is_concatenated", True):
-            tensors = joined(chosen, quantization, numbers.device)
-        else:
-            raise ValueError(f"{type(experts).__name__} interleaves the checkpoint's gate and up")
-        hold(experts, name, pack_published(tensors, quantization))
+def _packed_experts(
+    experts: Any, numbers: Tensor, layers: list[Leaves], quantization: Quantization
+) -> Packed:
+    # transformers 5.0 casts some of the numbers to the model's dtype.
+    if numbers.is_floating_point() and len(layers) > _EXACT_NUMBERS:
+        raise ValueError("this checkpoint needs a later transformers")
+    chosen = [[layers[i] for i in parts] for parts in numbers.long().flatten(1).tolist()]
+    if "blocks" in chosen[0][0]:
+        return _pack(_read(chosen[0][0], numbers.device), quantization)
+    if len(chosen[0]) > 1 and not getattr(experts, "is_concatenated", True):
+        raise ValueError(f"{type(experts).__name__} interleaves the checkpoint's gate and up")
+    return _pack(joined(chosen, quantization, numbers.device), quantization)
+
+
+def _shapes_of_experts(model: Any) -> dict[str, tuple[int, ...]]:
+    """By the name of each parameter, with the inputs last."""
+    return {
+        f"{prefix}.{name}": tuple((weights.mT if experts.is_transposed else weights).shape)
+        for prefix, experts in model.named_modules()
+        if has_hook(experts)
+        for name, weights in experts.named_parameters(recurse=False)
+        if weights.dim() == 3
+    }
+
+
+def _require_shape(packed: Packed, shape: tuple[int, ...]) -> None:
+    """With a quantiser, transformers checks no shape."""
+    if packed.shape != shape:
+        raise ValueError(f"it is {list(packed.shape)}, but the config makes it {list(shape)}")
 
 
 def load(
@@ -155,20 +199,23 @@ def load(
     """`original` loads a state as transformers does. Layers other than the experts are unpacked."""
     state, dtype = dict(state), model.config.dtype
     layers: list[Leaves] = []
-    has_hooks = any(map(has_hook, model.modules()))
+    shapes = _shapes_of_experts(model)
     for name, leaves in quantised_layers(state).items():
         is_stacked = "blocks" in leaves
-        if is_stacked or (has_hooks and _EXPERT.search(name)):
+        if is_stacked or (shapes and _EXPERT.search(name)):
             state[name] = torch.full((1,) * (2 + is_stacked), len(layers), device="cpu")
             layers.append(leaves)
             continue
-        try:
-            state[name] = unpack(pack_published(_read(leaves), quantization), dtype)
-        except ValueError as error:
-            raise ValueError(
-                f"isobit can't read {name} as {quantization.format}: {error}"
-            ) from None
+        with _reading(name, quantization):
+            state[name] = unpack(_pack(_read(leaves), quantization), dtype)
     result = original(state)
-    for module in filter(has_hook, model.modules()):
-        _pack_experts(module, layers, quantization)
+    for name, shape in shapes.items():
+        prefix, _, leaf = name.rpartition(".")
+        experts, numbers = model.get_submodule(prefix), model.get_parameter(name)
+        if min(numbers.shape[1:]) > 1:  # The checkpoint has these weights plain.
+            continue
+        with _reading(name, quantization):
+            packed = _packed_experts(experts, numbers, layers, quantization)
+            _require_shape(packed, shape)
+        hold(experts, leaf, packed)
     return result

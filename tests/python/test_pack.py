@@ -245,6 +245,7 @@ def test_a_graph_sees_weights_that_are_packed_again():
         ("int4", "scales", lambda s: s.float(), "must be bf16 or f16"),
         ("int4", "zeros", lambda z: z.mT, r"zeros shape mismatch.*must be \[2, 6, 12\]"),
         ("int4", "group_size", lambda _: 64, r"must be \[2, 48, 6\]"),
+        ("int4", "group_size", lambda _: "32", "must be a positive size, not '32'"),
         ("int4", "codes", lambda c: c.to(torch.int8), "must be i32 or u8"),
         ("int4", "codes", lambda c: c[0, 0], "must be 2D, or 3D"),
         ("gptq", "scales", lambda s: s[..., :40], r"must be \[2, 12, 48\]"),

@@ -77,6 +77,22 @@ def load(folder):
     return auto.from_pretrained(folder, experts_implementation="isobit").to(DEVICE)
 
 
+def checkpoints(config, format, tmp_path):
+    """The tensors of a plain one, and of one with the same weights in 4 bits."""
+    _, make, leaves = FORMATS[format]
+    plain = tensors_of(config, tmp_path / "plain")
+    quantised = dict(plain)
+    for name in [name for name in plain if ".experts." in name or "q_proj" in name]:
+        weights = make(*quantised.pop(name).shape)
+        plain[name] = weights.exact.float().bfloat16()
+        values = [weights.codes, *map(weights.keywords.get, ("scales", "zeros", "global_scale"))]
+        for leaf, value in zip(leaves, values, strict=True):
+            if value is not None:
+                stored = 1 / value if leaf == "weight_global_scale" else value
+                quantised[name.removesuffix("weight") + leaf] = stored
+    return plain, quantised
+
+
 @torch.no_grad()
 def logits_of(*models):
     tokens = torch.randint(64, (1, 24), device=DEVICE)
@@ -89,17 +105,8 @@ def logits_of(*models):
     ids=lambda value: getattr(value, "model_type", value),
 )
 def test_a_checkpoint_loads_as_published(config, format, tmp_path):
-    settings, make, leaves = FORMATS[format]
-    plain = tensors_of(config, tmp_path / "plain")
-    quantised = dict(plain)
-    for name in [name for name in plain if ".experts." in name or "q_proj" in name]:
-        weights = make(*quantised.pop(name).shape)
-        plain[name] = weights.exact.float().bfloat16()
-        values = [weights.codes, *map(weights.keywords.get, ("scales", "zeros", "global_scale"))]
-        for leaf, value in zip(leaves, values, strict=True):
-            if value is not None:
-                stored = 1 / value if leaf == "weight_global_scale" else value
-                quantised[name.removesuffix("weight") + leaf] = stored
+    settings, make, _ = FORMATS[format]
+    plain, quantised = checkpoints(config, format, tmp_path)
     model = load(write(tmp_path / "packed", config, quantised, settings))
     other = load(write(tmp_path / "plain", config, plain))
     experts, others = (each.model.layers[0].mlp.experts for each in (model, other))
@@ -128,6 +135,22 @@ def test_gpt_oss_loads_as_published_and_stays_with_isobit(tmp_path):
         model.set_experts_implementation("eager")
     with pytest.raises(ValueError, match="can't be saved"):
         model.save_pretrained(tmp_path / "again")
+
+
+@pytest.mark.parametrize(
+    ("lacking", "is_symmetric", "message"),
+    [
+        ("experts.0.", False, r"is \[10, 128, 64\], but the config makes it \[11, 128, 64\]"),
+        ("q_proj.scales", False, "the codes of .*q_proj.weight, but not their scales"),
+        ("experts.1.up_proj.qzeros", False, r"gate_up_proj as gptq: expert 1 has .* but the first"),
+        ("nothing", True, "symmetric, but its zero points vary"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(lacking, is_symmetric, message, tmp_path):
+    _, whole = checkpoints(QWEN, "gptq", tmp_path)
+    tensors = {name: each for name, each in whole.items() if lacking not in name}
+    with pytest.raises(ValueError, match=message):
+        load(write(tmp_path / "packed", QWEN, tensors, gptq(sym=is_symmetric)))
 
 
 def test_act_order_is_refused_by_name(tmp_path):
