@@ -146,7 +146,9 @@ def joined(experts: list[list[Leaves]], quantization: Quantization, device: Any)
 
 
 def _contents(leaves: Leaves) -> str:
-    return ", ".join(f"{name} {leaves[name].dtype}{list(leaves[name].shape)}" for name in sorted(leaves))
+    return ", ".join(
+        f"{name} {leaves[name].dtype}{list(leaves[name].shape)}" for name in sorted(leaves)
+    )
 
 
 def _rows(leaves: Leaves, outputs: int) -> int:

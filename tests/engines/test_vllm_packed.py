@@ -147,6 +147,26 @@ def test_bf16_packs_as_it_loads_and_when_it_is_updated(config, monkeypatch, caps
         update(layer, versions[0][0] * torch.nan, versions[0][1])
 
 
+def test_bf16_is_updated_after_a_sleep_that_left_any_bytes(config, monkeypatch):
+    (x, logits), (w1, w2) = inputs(), weights()
+    expected = run(config, load(build(config), w1, w2), x, logits)
+    monkeypatch.setenv("ISOBIT_PACK", "1")
+    layer = load(build(config), *weights())
+    for parameter in layer.routed_experts.parameters():
+        parameter.random_()
+    update(layer, w1, w2)
+    with pytest.raises(RuntimeError, match="too irregular"):
+        update(layer, w1 * torch.nan, w2)
+    assert torch.equal(run(config, layer, x, logits), expected)
+
+
+def test_the_startup_line_names_weights_that_stay_plain(config, monkeypatch, capsys):
+    monkeypatch.setenv("ISOBIT_PACK", "1")
+    w1, w2 = weights()
+    line = startup_line(capsys, lambda: load(build(config), w1, w2 * torch.nan))
+    assert line.endswith("1 layer; some of the weights of 1 layer don't pack, and stay plain")
+
+
 def test_a_reload_of_4_bits_keeps_their_addresses(config):
     settings, make, leaves = CHECKPOINTS["int4"]
     layer, (x, logits) = quantised(config, settings), inputs()

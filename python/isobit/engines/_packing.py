@@ -88,6 +88,15 @@ def _as_published(parameters: dict[str, Any], format: str) -> dict[str, torch.Te
     return tensors
 
 
+def _packs_into(parts: list[Packed], plain: torch.Tensor) -> bool:
+    try:
+        for part in parts:
+            pack(plain, out=part)
+    except ValueError:
+        return False
+    return True
+
+
 def _repacking(loader: Callable[..., Any], form: str, written_by: WrittenBy) -> Callable[..., Any]:
     """A weight loader that gives the engine's own one plain weights to write, and packs those."""
 
@@ -96,18 +105,26 @@ def _repacking(loader: Callable[..., Any], form: str, written_by: WrittenBy) -> 
         experts = written_by(param, loaded_weight, *rest, **named)
         whole = Packed(param.data, form)
         parts = [whole] if experts is None else [whole[e : e + 1] for e in experts]
-        plain = unpack(parts[0]) if parts else param.new_empty((), dtype=torch.bfloat16)
-        param.data = plain.expand(whole.shape)
-        try:
-            result = loader(param, loaded_weight, *rest, **named)
-        finally:
-            param.data = whole.storage
-        try:
-            for part in parts:
-                pack(plain, out=part)
-        except ValueError as error:
-            raise RuntimeError(_TOO_IRREGULAR) from error
-        return result
+
+        def write_over(plain: torch.Tensor) -> Any:
+            param.data = plain.expand(whole.shape)
+            try:
+                return loader(param, loaded_weight, *rest, **named)
+            finally:
+                param.data = whole.storage
+
+        if not parts:
+            return write_over(param.new_empty((), dtype=torch.bfloat16))
+        result = write_over(plain := unpack(parts[0]))
+        if _packs_into(parts, plain):
+            return result
+        # An engine that has slept may wake with any bytes here, and writes gate before up. No
+        # weights are lost with them, for what was ever packed packs again.
+        if not _packs_into(parts[:1], unpack(parts[0])):
+            result = write_over(plain.zero_())
+            if _packs_into(parts, plain):
+                return result
+        raise RuntimeError(_TOO_IRREGULAR)
 
     return load
 
@@ -173,4 +190,6 @@ class PackedMatrices:
                 parameter.weight_loader = _repacking(
                     parameter.weight_loader, packed._form, written_by
                 )
-        self._report.packed_layers += is_first and any(self._forms.values())
+        if is_first and self._forms:
+            self._report.packed_layers += any(self._forms.values())
+            self._report.irregular_layers += not all(self._forms.values())

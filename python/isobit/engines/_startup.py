@@ -46,7 +46,7 @@ class Report:
     def __init__(self) -> None:
         self._taken: collections.Counter[str] = collections.Counter()
         self._left: collections.Counter[tuple[str, str]] = collections.Counter()
-        self.packed_layers = 0
+        self.packed_layers = self.irregular_layers = 0
 
     def offer(self, part: str, take: Callable[[], None]) -> None:
         """`take` raises Unsupported before it changes anything, or else replaces the part."""
@@ -67,8 +67,12 @@ class Report:
         if not taken and not left:
             left = ["the model has no MoE layer"]
         packed = [f"packed {of('weights', self.packed_layers)}"] if self.packed_layers else []
+        if self.irregular_layers:
+            packed.append(
+                f"some of {of('weights', self.irregular_layers)} don't pack, and stay plain"
+            )
         say("; ".join([f"replaced {taken or 'nothing'}", *packed, *left]))
-        self.packed_layers = 0
+        self.packed_layers = self.irregular_layers = 0
         self._taken.clear()
         self._left.clear()
         _metrics.start()
