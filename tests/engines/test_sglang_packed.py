@@ -70,6 +70,18 @@ def test_a_checkpoint_runs_as_published(name, request, monkeypatch):
         load_checkpoint(layer.experts, make, leaves)
 
 
+def test_nvfp4_with_gate_and_up_in_alternate_rows(marlin):
+    """As Inkling's are."""
+    settings, make, leaves = checkpoint("modelopt")
+    layer, (x, logits) = Layer(quant_config=quantization(settings)), inputs()
+    w1, w2 = load_checkpoint(layer.experts, make, leaves)
+    for each in (layer.experts.w13_weight, layer.experts.w13_weight_scale):
+        each.data = each.data.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+    layer.experts.inference_moe_w13_interleaved = True
+    finish_loading(layer)
+    assert_near(run(layer, x, logits), exact_layer(x, w1, w2, softmax_routing(logits)))
+
+
 def test_gpt_oss(marlin):
     options = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0, "with_bias": True}
     layer = Layer(quant_config=quantization({"quant_method": "mxfp4"}), **options)

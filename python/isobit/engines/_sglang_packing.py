@@ -67,6 +67,16 @@ def _drop_padding(layer: Any, activation: dict[str, Any]) -> None:
             bias.data = bias.data[:, :outputs].contiguous()
 
 
+def _part_gate_and_up(layer: Any) -> None:
+    """A model may load them in alternate rows, and leave it to the ModelOpt method to part them."""
+    is_modelopt = type(layer.quant_method).__name__ == "ModelOptNvFp4FusedMoEMethod"
+    if not is_modelopt or not getattr(layer, "inference_moe_w13_interleaved", False):
+        return
+    for each in (layer.w13_weight, layer.w13_weight_scale):
+        if each.dim() == 3:  # Or else it is packed already.
+            each.data = each.data.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+
 def take_codes(
     layer: Any,
     matrices: PackedMatrices,
@@ -80,6 +90,7 @@ def take_codes(
     def process(layer: Any) -> None:
         if type(method).__name__ == "Mxfp4MoEMethod" and layer.w13_weight.dim() == 3:
             _drop_padding(layer, activation)
+        _part_gate_and_up(layer)
         matrices.pack_codes(layer, quantization)
 
     def apply(layer: Any, dispatch_output: Any) -> Any:
