@@ -121,12 +121,8 @@ def results(arguments: argparse.Namespace) -> Iterator[harness.Result]:
 
 
 def main() -> None:
-    parser = harness.argument_parser(__doc__)
-    harness.add_comparison_arguments(parser)
-    arguments = parser.parse_args()
-    harness.start_gpu()
-    torch.manual_seed(0)
-    harness.run_all(results(arguments), {"decode": "x1x", "prefill": r"x\d\d+x"}, arguments.json)
+    groups = {"decode": "x1x", "prefill": r"x\d\d+x"}
+    harness.main(harness.argument_parser(__doc__), results, groups)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def add_comparison_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_comparison_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="run the rows that match")
     parser.add_argument("--tune", action="store_true", help="tune isobit on each row first")
     parser.add_argument("--no-peers", action="store_true", help="time isobit alone")
@@ -267,7 +267,7 @@ def summarize(
         print(line)
 
 
-def run_all(
+def _run_all(
     results: Iterable[Result],
     groups: Mapping[str, str],
     output: Path | None,
@@ -292,8 +292,8 @@ def main(
     rivals: Sequence[str] = (),
 ) -> None:
     """Runs a comparison from the command line. `parser` has the benchmark's own flags."""
-    add_comparison_arguments(parser)
+    _add_comparison_arguments(parser)
     arguments = parser.parse_args()
     start_gpu()
     torch.manual_seed(0)
-    run_all(results(arguments), groups, arguments.json, rivals)
+    _run_all(results(arguments), groups, arguments.json, rivals)
