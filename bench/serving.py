@@ -1,4 +1,4 @@
-"""Times whole steps of vLLM: stock, with ISOBIT_ENGINE=experts, and with ISOBIT_PACK=1 too.
+"""Times whole steps of vLLM: stock, with ISOBIT_ENGINE=experts or exact, and with ISOBIT_PACK=1.
 
 The model has Qwen3-30B-A3B's shape and random normal weights, and each contender runs in a process
 of its own. A decode step is the time of 36 new tokens less that of 4, over 32, after prompts of 32.
@@ -47,9 +47,11 @@ CONTENDERS = {
     "stock": {"ISOBIT_ENGINE": "", "ISOBIT_PACK": ""},
     "isobit": {"ISOBIT_ENGINE": "experts", "ISOBIT_PACK": ""},
     "packed": {"ISOBIT_ENGINE": "experts", "ISOBIT_PACK": "1"},
+    "exact": {"ISOBIT_ENGINE": "exact", "ISOBIT_PACK": ""},
+    "exact-packed": {"ISOBIT_ENGINE": "exact", "ISOBIT_PACK": "1"},
 }
 # Each contender, and one that its speed is compared with.
-RATIOS = (("isobit", "stock"), ("packed", "stock"), ("packed", "isobit"))
+RATIOS = (*((name, "stock") for name in CONTENDERS if name != "stock"), ("packed", "isobit"))
 
 Prompts = list[list[int]]
 
@@ -186,7 +188,7 @@ def run_contender(arguments: argparse.Namespace) -> None:
     counted = {name: value - before[name] for name, value in isobit.stats().items()}
     if bool(counted["launches"]) != bool(os.environ["ISOBIT_ENGINE"]):
         raise SystemExit(f"isobit made {counted['launches']} launches: is its wheel installed?")
-    if counted["compiles"] or counted["disk_hits"]:
+    if os.environ["ISOBIT_ENGINE"] == "experts" and (counted["compiles"] or counted["disk_hits"]):
         raise SystemExit(f"isobit compiled or loaded a kernel after the warm-up: {counted}")
     device = torch.cuda.get_device_properties(0)
     sku = f"sm_{device.major}{device.minor}{'a' * (device.major >= 9)}"
@@ -232,7 +234,7 @@ def main() -> None:
     if arguments.result:
         run_contender(arguments)
         return
-    possible = [name for name in CONTENDERS if not (arguments.fp8 and name == "packed")]
+    possible = [name for name in CONTENDERS if not (arguments.fp8 and "packed" in name)]
     if not set(arguments.contenders or ()) <= set(possible):
         parser.error("FP8 weights aren't packed")
 
@@ -258,8 +260,9 @@ def main() -> None:
             for each in times
         ]
         arguments.json.write_text(json.dumps({"context": context, "benchmarks": rows}, indent=1))
-    if "isobit" in runs and "packed" in runs:
-        check_packed(runs["isobit"], runs["packed"])
+    for plain, packed in (("isobit", "packed"), ("exact", "exact-packed")):
+        if plain in runs and packed in runs:
+            check_packed(runs[plain], runs[packed])
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ struct Knobs {
   int spread = 1;   // The blocks that share a tile's segments.
   int buffers = 2;  // Blocks of keys or of values that shared memory holds.
   int wgmma = 0;    // Four waves take each product together, and four more supply them.
+  int turns = 0;    // Two such fours start their products by turns.
 };
 
 const KnobTable<Knobs> kAttentionKnobs("attention",
@@ -31,7 +32,8 @@ const KnobTable<Knobs> kAttentionKnobs("attention",
                                         {"listed", &Knobs::listed, {0, 1}},
                                         {"spread", &Knobs::spread, {1, 2, 4, 8, 16, 32, 64, 128}},
                                         {"buffers", &Knobs::buffers, {2, 3, 4, 6, 8, 10, 12}},
-                                        {"wgmma", &Knobs::wgmma, {0, 1}, true}});
+                                        {"wgmma", &Knobs::wgmma, {0, 1}, true},
+                                        {"turns", &Knobs::turns, {0, 1}, true}});
 
 constexpr int kWaveRows = 16;
 constexpr int kTeamWaves = 4;
@@ -65,6 +67,7 @@ struct Tiles {
     fits =
         shared_bytes <= problem.target.shared_bytes &&
         (!is_amd || (knobs.buffers == 2 && knobs.waves <= 4)) &&
+        (!knobs.turns || (knobs.wgmma && knobs.waves == 2 * kTeamWaves)) &&
         (!knobs.wgmma || (problem.target.unit == MatrixUnit::Hopper && knobs.waves >= kTeamWaves &&
                           knobs.buffers >= 4 && knobs.buffers % 2 == 0 && !stashes_queries &&
                           has_aligned_lines(problem, a)));
@@ -131,7 +134,8 @@ double estimate_time(const Problem& problem, const Tiles& tiles, const Knobs& kn
   // The pipeline starts a tile while it works on the one before.
   const double starts = knobs.wgmma ? 1 + (each - 1) / 3 : each / together;
   return starts * kTileStart + each / together * blocks * block +
-         kLaunch * (knobs.listed + (knobs.spread > 1)) + knobs.spread / parts + 0.1 * knobs.waves;
+         kLaunch * (knobs.listed + (knobs.spread > 1)) + knobs.spread / parts + 0.1 * knobs.waves +
+         0.01 * knobs.turns;
 }
 
 class AttentionRoute : public Route {
@@ -226,6 +230,7 @@ class AttentionRoute : public Route {
     launch.constant("kTileHeads", tiles.heads);
     launch.constant("kSpread", knobs.spread);
     launch.constant("kBuffers", knobs.buffers);
+    launch.flag("kTakesTurns", knobs.turns != 0);
     launch.flag("kListed", knobs.listed != 0);
     launch.flag("kStashesTotals", tiles.stashes_totals);
     launch.flag("kStashesQueries", tiles.stashes_queries);

@@ -23,7 +23,8 @@ from isobit.engines._packing import PackedMatrices, is_lossless_on
 from isobit.engines._startup import Report, Unsupported, say, wrap
 from isobit.engines._vllm_attention import Backend, attend
 from isobit.exact import _parts
-from isobit.exact._decoder import Decoder, inexact
+from isobit.exact._decoder import Attend, Decoder, inexact
+from isobit.exact._warm_up import Limits, warm_up
 from isobit.exact._weights import Layer, Tensors, read_head, read_layer
 
 _RUNNER = "VLLM_USE_V2_MODEL_RUNNER"
@@ -110,8 +111,9 @@ def _tensors_of(module: Any, prefix: str, inner: str = "") -> Tensors:
 class _Model:
     """The forward pass of one of vLLM's models. It holds views of the weights, and no copy."""
 
-    def __init__(self, model: Any, decoder: Decoder, vocabulary: int) -> None:
+    def __init__(self, model: Any, decoder: Decoder, vocabulary: int, limits: Limits) -> None:
         self._model, self._decoder, self._vocabulary = model, decoder, vocabulary
+        self._limits = limits
 
     def find_weights(self) -> None:
         self._layers: list[tuple[Layer, Any]] = []
@@ -126,13 +128,27 @@ class _Model:
             self._layers.append((weights, functools.partial(attend, attention.layer_name)))
         self._head = read_head(_tensors_of(self._model.lm_head, "", "lm_head"))
 
+    def warm_up(self) -> None:
+        device = self._head.weight.device
+        if device.type != "cpu":  # There vLLM runs only in the tests.
+            warm_up(self._run, self.compute_logits, self._limits, device)
+
     def forward(
         self, input_ids: Tensor, positions: Tensor, inputs_embeds: Tensor | None = None, **_: Any
     ) -> Tensor:
-        x = self._model.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        return self._run(input_ids, positions, x=inputs_embeds)
+
+    def _run(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        stand_in: Attend | None = None,
+        x: Tensor | None = None,
+    ) -> Tensor:
+        x = self._model.embed_input_ids(tokens) if x is None else x
         residual, rope = None, self._decoder.rope_at(positions)
-        for index, (weights, own_attend) in enumerate(self._layers):
-            x, residual = self._decoder.layer(index, weights, x, residual, rope, own_attend)
+        for index, (weights, own) in enumerate(self._layers):
+            x, residual = self._decoder.layer(index, weights, x, residual, rope, stand_in or own)
         return self._decoder.final_norm(x, residual, self._model.model.norm.weight)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
@@ -174,7 +190,9 @@ def _build_model(original: Callable[..., Any], *, vllm_config: Any, **more: Any)
         if model.logits_processor.scale != 1 or model.logits_processor.soft_cap:
             raise inexact("a scale on the logits")
         _keep_as_loaded(model)
-        model.isobit = exact = _Model(model, decoder, config.get_vocab_size())
+        most, page = vllm_config.scheduler_config, vllm_config.cache_config.block_size
+        limits = Limits(most.max_num_batched_tokens, most.max_num_seqs, page)
+        model.isobit = exact = _Model(model, decoder, config.get_vocab_size(), limits)
     model.forward, model.compute_logits = exact.forward, exact.compute_logits
     return model
 
@@ -183,6 +201,7 @@ def _finish_loading(original: Callable[..., None], model: Any, *rest: Any, **mor
     original(model, *rest, **more)
     with _at_start_up():
         model.isobit.find_weights()
+    model.isobit.warm_up()
     say(f"all {len(model.model.layers)} layers, the log-probabilities and the sampling are exact")
     _metrics.start()
 

@@ -1,6 +1,7 @@
 // The main loop of attention by wgmma. Blocks are persistent. The last warpgroup of each supplies
-// the others, which have 64 rows each and never wait for one another. Between open blocks, the
-// softmax of one runs while the matrix unit adds the values of the one before.
+// the others, which have 64 rows each. Between open blocks, the softmax of one runs while the
+// matrix unit adds the values of the one before. With Config::kTakesTurns two warpgroups start
+// their products by turns, so that one's softmax also falls under the other's products.
 #pragma once
 
 #include "attention/supply.cuh"
@@ -18,12 +19,14 @@ class AttentionPipeline {
   using Scores = typename Softmax<Config>::Scores;
   static constexpr int kPairs = Supplies<Config>::kPairs;
   static constexpr int kWaves = Config::kWaves;
+  static constexpr int kTeamRows = kTeamWaves * 16;
   static constexpr int kOnesPieces = 16 * Lines::kStripPieces;
   static_assert(kOnesPieces == kTeamSize);
 
   // The ones must follow the buffers, and both must start where the swizzle's pattern does.
   struct Shared {
     Supplies<Config> supplies;
+    Barrier turns[2];
     bool has_non_finite[kPairs][kWaves];
     alignas(1024) Piece ones[kOnesPieces + Sink::Columns::kBytes / sizeof(Piece)];  // Then totals.
   };
@@ -36,6 +39,7 @@ class AttentionPipeline {
     if (thread_index() == 0) {
       shared.supplies.pairs.init(kTeamSize, kWaves);
       shared.supplies.shares.init(1, kWaves);
+      for (Barrier& turn : shared.turns) init_barrier(&turn, kTeamWaves);
     }
     constexpr u32 kOnes = Softmax<Config>::kOnes;
     if (thread_index() < kOnesPieces) shared.ones[thread_index()] = {{kOnes, kOnes, kOnes, kOnes}};
@@ -83,7 +87,8 @@ class AttentionPipeline {
       const Share<Config>& share = shares.slots[at.slot];
       const int rows = shuffle(share.rows, 0);
       if (rows == 0) return;
-      if (team() * kBlockKeys < rows) {
+      takes_turns_ = Config::kTakesTurns && rows > kTeamRows;
+      if (team() * kTeamRows < rows) {
         walk(share);
       } else {
         for (u64 left = share.blocks.of_first_lane().length() + 1; left > 0; --left)
@@ -138,8 +143,10 @@ class AttentionPipeline {
 #pragma unroll 1
     for (int done = 1; done < open; ++done) {
       const int next = next_pair();
+      if (takes_turns_) wait_for_phase(&shared_.turns[team()], (turns_++ + team() + 1) % 2);
       Products::start_scores(scores, queries, lines(next, 0));
       Products::start_values(softmax, lines(slot, 1), shared_.ones);
+      if (takes_turns_) release(&shared_.turns[1 - team()]);
       wait_for_multiplies<1>();
       Products::pin_scores(scores);
       softmax.template find_weights<false>(scores, block + done);
@@ -178,4 +185,6 @@ class AttentionPipeline {
   Shared& shared_;
   const int wave_;
   Cursor<kPairs> pair_;
+  bool takes_turns_ = false;  // Not where the second warpgroup has no rows.
+  u32 turns_ = 0;
 };
