@@ -2,11 +2,13 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
+import seeded_model
 import torch
 from exact_models import FOUR_BITS, MODELS, four_bit_model, random_model, save_coarse_fp8, scores_of
-from helpers import run_command
+from helpers import DEVICE, run_command
 
 import isobit
 from isobit.exact import records
@@ -15,6 +17,8 @@ exact = pytest.importorskip("isobit.transformers")
 from isobit.exact._replay import replay  # noqa: E402
 
 REQUESTS = [([5, 17, 80, 3, 44, 9, 61], [12, 99, 7]), ([8], [31, 2])]
+# From `bench/serving_exact.py --requests 10`. The last request decodes across a segment's end.
+SERVED = Path(__file__).with_name("seeded_model.jsonl")
 
 
 def serve(model, folder=None):
@@ -65,6 +69,23 @@ def test_fp8_with_coarse_scales_is_near_its_model(by_rows, tmp_path, capsys):
         given = float(re.search("the model gives (.*)", capsys.readouterr().out)[1])
         expected = model(torch.tensor([[token]])).logits[0, 0].float().log_softmax(0)[9]
         assert given == pytest.approx(expected.item(), abs=0.2)
+
+
+def test_a_stored_record_of_vllm_replays(tmp_path):
+    seeded_model.save(tmp_path)
+    assert replay(str(tmp_path), records.read(SERVED), "sm_90a", "") == 0
+
+
+@pytest.mark.skipif(
+    DEVICE == "cpu" or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
+)
+def test_make_exact_on_a_gpu_has_the_stored_records_bits(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    seeded_model.save(tmp_path)
+    model = exact.make_exact(AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE))
+    for record in records.read(SERVED):
+        assert scores_of(model, record.tokens) == record.served[1:]
 
 
 def test_one_changed_token_weight_or_bit_is_caught(tmp_path, capsys):
