@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <map>
+#include <span>
 
 #include "codegen/dot/product_source.h"
 #include "codegen/plan/graph.h"
@@ -24,6 +25,9 @@ using language::Type;
 constexpr int64_t kExactWhole = 256;
 // A lane computes what is the same for this many neighbours once.
 constexpr int kSharedRun = 16;
+
+// The exact values of a pair's `codes`.
+constexpr std::string_view kValues = "Line::Decoder::value(codes)";
 
 // A function of the line that its arguments `group` and `column` name.
 Body line_body(const Gemm& gemm, ArgumentList& arguments, std::string_view prefix) {
@@ -63,6 +67,29 @@ class PairPrinter {
 
   bool is_paired() const { return paired_.has_value(); }
 
+  // If the weights are bf16 of e2m1 codes times an e8m0, the stream that holds the latter, or -1.
+  int power_stream() const {
+    if (!paired_ || dtype_ != DType::BF16 || formula_ == codes_) return -1;
+    const Node& product = program_[program_[formula_].operands[0]];
+    if (product.op != Op::Mul || encoding_of(*codes_) != Encoding::E2m1) return -1;
+    for (const int side : {0, 1}) {
+      const Node& factor = program_[product.operands[side]];
+      if (!is_codes(product.operands[1 - side]) || factor.op != Op::Widen ||
+          encoding_of(factor.operands[0]) != Encoding::E8m0) {
+        continue;
+      }
+      const Node& power = program_[factor.operands[0]];
+      for (int i = 1; i < std::ssize(streams_.all); ++i) {
+        const Node& reader = program_[streams_.all[i].readers[dot_]];
+        if (reader.value == power.value &&
+            std::ranges::equal(reader.operands, std::span(power.operands).subspan(1))) {
+          return i;
+        }
+      }
+    }
+    return -1;
+  }
+
   std::string method() {
     std::string result = paired_.value_or("");
     if (!paired_) {
@@ -99,7 +126,7 @@ class PairPrinter {
     enter(fmt::format("k + {}", half), false);
     if (codes_) {
       const DType dtype = program_[*codes_].type.dtype;
-      const std::string code = fmt::format("u16(codes >> {})", 16 * half);
+      const std::string code = fmt::format("u16({} >> {})", kValues, 16 * half);
       const std::string value = fmt::format("widen_{}({})", name_of(dtype_), code);
       body_.define(*codes_, dtype == dtype_ ? code : narrowed(dtype, value));
     }
@@ -133,12 +160,34 @@ class PairPrinter {
     return wholes_[id] = is_small ? range : std::nullopt;
   }
 
+  // Without regard to packing.
+  Encoding encoding_of(NodeId id) const {
+    if (program_[id].op != Op::Decoded) return Encoding::Plain;
+    const Encoding encoding = program_.tensors[program_[id].value].encoding;
+    return encoding == Encoding::PackedE2m1 ? Encoding::E2m1 : encoding;
+  }
+
+  bool is_codes(NodeId id) const {
+    const Node& node = program_[id];
+    return node.op == Op::ToFloat ? is_codes(node.operands[0])
+                                  : node.op == Op::Widen && node.operands[0] == codes_;
+  }
+
+  // The constant that a sum or a difference takes from the codes, if their decoder can take it.
+  std::optional<int64_t> taken_from_codes(const Node& node) {
+    constexpr int64_t kMost = 64;
+    const int side = node.op == Op::Add && !is_codes(node.operands[0]) ? 1 : 0;
+    const auto other = small_whole(node.operands[1 - side]);
+    if (!is_codes(node.operands[side]) || !other || other->least != other->most) return std::nullopt;
+    const int64_t taken = node.op == Op::Add ? -other->least : other->least;
+    return 0 <= taken && taken <= kMost ? std::optional(taken) : std::nullopt;
+  }
+
   bool is_narrow_float(NodeId id) const {
     if (program_[id].op != Op::Widen) return false;
     const Node& element = program_[program_[id].operands[0]];
     return element.type.dtype == dtype_ || is_float8(element.type.dtype) ||
-           (element.op == Op::Decoded &&
-            program_.tensors[element.value].encoding == Encoding::E2m1);
+           encoding_of(program_[id].operands[0]) == Encoding::E2m1;
   }
 
   // The Int or Float of both weights as a pair in their format, if that holds it exactly.
@@ -148,11 +197,14 @@ class PairPrinter {
       if (!is_narrow_float(id) && !small_whole(id)) return std::nullopt;
       return fmt::format("twice<kFormat>(float({}))", body_.value(id));
     }
-    if (node.op == Op::Widen && node.operands[0] == codes_) return "codes";
+    if (is_codes(id)) return std::string(kValues);
     if (node.op == Op::ToFloat) return exactly(node.operands[0]);
     if ((node.op != Op::Add && node.op != Op::Sub) || !small_whole(id) ||
         !(is_shared_.at(node.operands[0]) || is_shared_.at(node.operands[1]))) {
       return std::nullopt;
+    }
+    if (const auto taken = taken_from_codes(node)) {
+      return fmt::format("Line::Decoder::value(codes, {})", *taken);
     }
     const auto a = exactly(node.operands[0]);
     const auto b = exactly(node.operands[1]);
@@ -163,7 +215,7 @@ class PairPrinter {
 
   // The product of two such floats is exact in f32, or too small to matter, so it is rounded once.
   std::optional<std::string> in_pairs() {
-    if (formula_ == codes_) return "codes";
+    if (formula_ == codes_) return std::string(kValues);
     if (!codes_ || program_[formula_].op != Op::Narrow) return std::nullopt;
     const NodeId root = program_[formula_].operands[0];
     if (program_[root].op != Op::Mul) return exactly(root);
@@ -239,9 +291,13 @@ std::string formula_members(const Gemm& gemm, const Streams& streams, ArgumentLi
       gemm.program.tensors[streams.all[0].tensor].encoding == Encoding::PackedBf16) {
     text += escape_member(gemm, streams.all[0], arguments);
   }
+  int powers = -1;
   for (int dot = 0; dot < gemm.dot_count(); ++dot) {
-    text += PairPrinter(gemm, streams, dot, arguments).method();
+    PairPrinter printer(gemm, streams, dot, arguments);
+    powers = dot == 0 || printer.power_stream() == powers ? printer.power_stream() : -1;
+    text += printer.method();
   }
+  text += fmt::format("  static constexpr int kPowerStream = {};\n", powers);
   return text + "  template <typename Line>\n" +
          Body(gemm.program, arguments)
              .method("u32 weight_pair(const Line& line, u32 run, u32 k, u32 codes)",

@@ -134,7 +134,7 @@ class Model {
     const double epilogue = (kEpilogueTime + rows_ * lines_ * kResultTime) *
                             factor_if(knobs_.spool, kSpooled) *
                             factor_if(knobs_.quantize, kQuantized);
-    const double waits = steps_ * std::max(kMemoryLatency / (budget_.buffers - knobs_.batch),
+    const double waits = steps_ * std::max(kMemoryLatency / (budget_.buffers - (gemm_.folds() ? knobs_.batch : 1)),
                                            share_if(gemm_.folds(), kFoldTime / knobs_.batch));
     const double products = overlapped(matrix_time(), cache);
     return overlapped(knobs_.turns ? overlapped(products, epilogue) : products + epilogue / blocks,
@@ -149,9 +149,8 @@ class Model {
     const double gaps = share_if(budget_.buffers < kLongRing, kShortRing) +
                         share_if(knobs_.blocks > 1 && steps_ > kLongWalk, kTwoLongWalks);
     const double time =
-        traffic_.memory_time() *
+        traffic_.memory_time() * (gemm_.computes_weights() ? traffic_.short_windows(knobs_.depth) : 1) *
         (1 + kStreamGaps + kRereads * std::min(rereads, 1.0) + gathering * gathered() + gaps);
-    if (gemm_.computes_weights()) return time * traffic_.short_windows(knobs_.depth);
     if (rereads >= kFewRereads) return time * factor_if(knobs_.evict, kEvictedAndReread);
     if (traffic_.typical_rows() > kManyRows) return time * factor_if(knobs_.evict, kEvictedInVain);
     return time * factor_if(!knobs_.evict, kKeptInVain);
@@ -177,9 +176,10 @@ bool is_sensible(const Needs& needs, const Traffic& traffic, const Knobs& knobs)
   const Gemm& gemm = needs.gemm;
   const bool is_short = traffic.depth * gemm.element_bytes() <= 1024;
   if (knobs.rows > 3 * traffic.group_sizes.back() + 16) return false;
+  if (knobs.consumers > 2 && !gemm.computes_weights()) return false;
   if (knobs.depth && !is_legal_depth(gemm, knobs.depth)) return false;
   if (knobs.spool > 32 || (knobs.spool && (!is_short || knobs.rows > 64))) return false;
-  if (knobs.batch > 1 && (!gemm.folds() || knobs.rows > 32)) return false;
+  if (knobs.batch > 1 && !gemm.computes_weights() && (!gemm.folds() || knobs.rows > 32)) return false;
   if (knobs.unit == 8 && knobs.rows <= 64) return false;
   if ((knobs.flip || knobs.turns) && traffic.typical_rows() < kManyRows) return false;
   if (knobs.box && traffic.rows <= 16) return false;

@@ -102,14 +102,18 @@ TemplateLaunch describe_launch(const Needs& needs, const Knobs& knobs) {
 
   if (gemm.computes_weights()) {
     launch.part("WeightFeed", {"ComputedStrips", "feeds/computed_strips.cuh"});
-    launch.constant("kRunsInFlight", budget.runs_in_flight);
+    launch.constant("kBatch", knobs.batch);
+    launch.flag("kBoxesCodes", needs.boxes_weights(knobs.depth));
+    const Stream& codes = needs.streams.all[0];
+    launch.constant("kBoxStep", codes.window_bytes(knobs.depth) /
+                                    size_of(gemm.program.tensors[codes.tensor].dtype));
     needs.streams.describe(gemm, knobs.depth, launch);
   } else if (needs.plain_loads) {
     launch.part("WeightFeed", {"PlainWeights", "feeds/plain.cuh"});
   } else {
     launch.part("WeightFeed", {"BoxedWeights", "feeds/boxes.cuh"});
-    launch.flag("kEvictsWeights", knobs.evict != 0);
   }
+  launch.flag("kEvictsWeights", knobs.evict != 0);
   launch.part("InputFeed", input_feed_of(needs, knobs));
   launch.flag("kBoxesInputs", knobs.box != 0);
 
@@ -178,9 +182,12 @@ class WgmmaRoute : public DotRoute<Knobs> {
 
     language::Program& program = executable.program;
     std::vector<TensorMap> maps;
-    if (!needs.plain_loads && !gemm.computes_weights()) {
-      for (const Operand& weights : gemm.weights) {
-        maps.push_back(*map_weights(gemm, weights, knobs.strip() / knobs.cluster, program));
+    if (needs.boxes_weights(knobs.depth)) {
+      const int lines = knobs.strip() / knobs.cluster;
+      for (int dot = 0; dot < gemm.dot_count(); ++dot) {
+        maps.push_back(gemm.computes_weights()
+                           ? *map_stream(gemm, needs.streams.all[0], dot, knobs.depth, lines, program)
+                           : *map_weights(gemm, gemm.weights[dot], lines, program));
       }
       const std::string first = source.arguments().tensor_map(0);
       const std::string last = source.arguments().tensor_map(gemm.dot_count() - 1);

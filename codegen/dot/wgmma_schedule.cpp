@@ -1,5 +1,6 @@
 #include "codegen/dot/wgmma_schedule.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "codegen/dot/product_source.h"
@@ -15,6 +16,7 @@ constexpr int kMostLegSteps = 4;
 constexpr int kChunkRows = 16;
 constexpr int kBarrierPair = 16;
 constexpr int kSwizzleBytes = 1024;
+constexpr int kMostBoxLines = 256;
 constexpr int kStagedRows = 64;
 constexpr int kFlippedRoom = 128;  // Bytes of staged results, for each row.
 
@@ -32,7 +34,7 @@ bool can_copy_asynchronously(const Gemm& gemm) {
 const KnobTable<Knobs>& knob_table() {
   static const KnobTable<Knobs> table(
       "wgmma", {{"rows", &Knobs::rows, {128, 16, 32, 48, 64, 80, 96, 112, 144, 160, 176, 256}},
-                {"consumers", &Knobs::consumers, {2, 1}},
+                {"consumers", &Knobs::consumers, {2, 1, 3, 4}},
                 {"slices", &Knobs::slices, {1, 2}},
                 {"depth", &Knobs::depth, {64, 128, 256, 384, 512}},
                 {"blocks", &Knobs::blocks, {1, 2}},
@@ -58,6 +60,14 @@ Needs::Needs(const Gemm& gemm)
       row_bytes(dot::row_bytes(gemm)) {
   Scaling scaling(gemm);
   can_box = !plain_loads && map_input(gemm, 64, scaling.program).has_value();
+  for (const int depth : {64, 128, 256}) {
+    const auto can_map = [&](int dot) {
+      return map_stream(gemm, streams.all[0], dot, depth, 64, scaling.program).has_value();
+    };
+    if (!streams.all.empty() && can_map(0) && can_map(gemm.dot_count() - 1)) {
+      boxed_depths.push_back(depth);
+    }
+  }
   row_scale_bytes = scaling.row_bytes();
   column_scale_bytes = scaling.column_bytes();
   scale_columns = scaling.columns;
@@ -67,6 +77,10 @@ Needs::Needs(const Gemm& gemm)
   const int64_t most = std::max(kMostLegSteps * 4 / row_scale_bytes, 1);
   leg_steps =
       static_cast<int>(std::min(std::bit_ceil<uint64_t>(blocks), std::bit_floor<uint64_t>(most)));
+}
+
+bool Needs::boxes_weights(int depth) const {
+  return gemm.computes_weights() ? std::ranges::count(boxed_depths, depth) > 0 : !plain_loads;
 }
 
 Budget::Budget(const Needs& needs, const Knobs& knobs) {
@@ -99,7 +113,8 @@ bool Budget::divide_memory(const Needs& needs, const Knobs& knobs) {
         static_cast<int>(round_up(lines * needs.streams.line_bytes(knobs.depth), kSwizzleBytes));
   }
   if ((gemm.computes_weights() || knobs.turns) && gemm.output_is_aligned()) {
-    fixed += knobs.consumers * std::min(knobs.rows, kStagedRows) * knobs.slices * 64 * 2;
+    const int staged_rows = kStagedRows / (gemm.computes_weights() ? knobs.slices : 1);
+    fixed += knobs.consumers * std::min(knobs.rows, staged_rows) * knobs.slices * 64 * 2;
   }
   if (knobs.flip) fixed += knobs.rows * kFlippedRoom;
   const int buffer = weights + knobs.rows * line + kBarrierPair;
@@ -111,7 +126,7 @@ bool Budget::divide_memory(const Needs& needs, const Knobs& knobs) {
   const int chunks = std::min((room - buffers * buffer) / chunk, most_chunks);
   spool_rows = chunks * kChunkRows;
   shared_bytes = fixed + buffers * buffer + chunks * chunk;
-  return buffers >= std::max(3, 2 * knobs.batch);
+  return buffers >= std::max(3, gemm.folds() ? 2 * knobs.batch : 0);
 }
 
 bool Budget::divide_registers(const Needs& needs, const Knobs& knobs) {
@@ -129,12 +144,7 @@ bool Budget::divide_registers(const Needs& needs, const Knobs& knobs) {
       (even_share * (knobs.consumers + 1) - producer_needs) / knobs.consumers / 8 * 8, 256);
 
   int consumer_needs = parts * part + 40;
-  if (gemm.computes_weights()) {
-    // With less to spare beside several widths, ptxas makes each wgmma wait for the one before.
-    const int spare = knobs.rows > knobs.unit ? 72 : 40;
-    if (parts * (part + 16) + spare <= most) runs_in_flight = 2;
-    consumer_needs = parts * (part + 8 * runs_in_flight) + (runs_in_flight > 1 ? spare : 40);
-  }
+  if (gemm.computes_weights()) consumer_needs += parts * 8 * knobs.batch;
   if (knobs.flip) {
     consumer_needs = (parts + 1) * part + 32;
   } else if (gemm.folds()) {
@@ -164,8 +174,10 @@ bool is_legal(const Needs& needs, const Knobs& knobs) {
   if (knobs.quantize && !(gemm.can_quantize() && !knobs.spool && knobs.strip() == kBlockUnit)) {
     return false;
   }
-  if (knobs.batch > 1 && (knobs.batch > needs.leg_steps || needs.blocks % knobs.batch != 0))
+  if (knobs.batch > 1 && !gemm.computes_weights() &&
+      (knobs.batch > needs.leg_steps || needs.blocks % knobs.batch != 0)) {
     return false;
+  }
   if (knobs.scan && (gemm.grouping.is_dense() || knobs.cluster > 1 || knobs.claim)) return false;
   if (needs.plain_loads && knobs.cluster > 1) return false;
   if (knobs.turns && (knobs.consumers != 2 || gemm.folds() || knobs.spool || knobs.quantize))
@@ -177,7 +189,11 @@ bool is_legal(const Needs& needs, const Knobs& knobs) {
         knobs.rows == 64 * knobs.consumers && knobs.unit == Knobs{}.unit)) {
     return false;
   }
-  if (gemm.computes_weights() && (knobs.cluster > 1 || knobs.spool || knobs.evict)) return false;
+  if (gemm.computes_weights() &&
+      (knobs.spool || ((knobs.cluster > 1 || knobs.evict) && !needs.boxes_weights(knobs.depth)))) {
+    return false;
+  }
+  if (knobs.strip() / knobs.cluster > kMostBoxLines) return false;
   // Computing weights takes more waves to keep a processor busy than multiplying does.
   const int most_consumers = gemm.computes_weights() ? 4 : 2;
   return knobs.slices * gemm.dot_count() <= 2 && knobs.blocks * knobs.consumers <= most_consumers &&

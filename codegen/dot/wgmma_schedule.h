@@ -18,7 +18,7 @@ struct Knobs {
   int blocks = 1;     // On each processor.
   int spool = 0;      // Rows of results, at least, that can wait for another wave to store them.
   int quantize = 0;   // The epilogue does the next stage too.
-  int batch = 1;      // Steps of a fold that the matrix unit gets at once.
+  int batch = 1;      // What a part gets at once: steps of a fold, or instructions of a formula.
   int unit = 16;      // A tile's rows are rounded up to a multiple of this.
   int scan = 0;       // Blocks find their own rows, with no sort before.
   int cluster = 1;    // Blocks that share their weights.
@@ -44,10 +44,13 @@ bool can_copy_asynchronously(const Gemm& gemm);
 struct Needs {
   explicit Needs(const Gemm& gemm);
 
+  bool boxes_weights(int depth) const;
+
   const Gemm& gemm;
   bool plain_loads;  // No asynchronous copy can read its operands.
   bool can_box = false;
   Streams streams;
+  std::vector<int> boxed_depths;  // At which the copy engine can bring the first stream.
   int row_bytes;
   // Of a fold.
   int64_t blocks = 0;
@@ -69,7 +72,6 @@ struct Budget {
 
   int parts_in_flight = 1;  // Of a fold.
   int held_chunks = 1;      // Of 16 rows, whose scales stay in registers.
-  int runs_in_flight = 1;   // Of computed weights, in a consumer's registers.
   int producer_registers = 0;
   int consumer_registers = 0;  // 0 where all warpgroups keep an even share.
   bool fits = false;

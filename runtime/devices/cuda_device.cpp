@@ -108,7 +108,7 @@ void encode(TensorMap& map, const codegen::ResolvedTensorMap& view) {
   // The innermost stride is implied. The zeros ask for no interleaving, and zeros out of bounds.
   check(
       driver().encode_tensor_map(&map, type, view.rank, view.base, extents.data(), &strides[1],
-                                 box.data(), kUnitSteps.data(), 0, kSwizzle128, kPromoteL2By256, 0),
+                                 box.data(), kUnitSteps.data(), 0, view.is_swizzled() ? kSwizzle128 : 0, kPromoteL2By256, 0),
       "describe a tensor to its copy engine");
 }
 

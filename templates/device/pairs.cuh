@@ -13,7 +13,7 @@ constexpr u32 kSigns = 0x8000 * kBothHalves;
 // The format must hold the value exactly.
 template <Format kFormat>
 DEVICE u32 twice(float value) {
-  if constexpr (kFormat == Format::BF16) return pick_bytes(bits_of(value), 0, 0x3232);
+  if constexpr (kFormat == Format::BF16) return high_half_twice(bits_of(value));
   return round_pair<kFormat>(value, value);
 }
 

@@ -66,8 +66,9 @@ TEST_P(Formulas, AgreeInEachLoop) {
     return std::data(all)[number % all.size()];
   };
   check("sm_90a", call,
-        pick({"wgmma rows=16 consumers=1 depth=128 claim=1", "wgmma rows=32 depth=256 scan=1",
-              "wgmma rows=16 consumers=1 depth=64 span=2"}));
+        pick({"wgmma rows=16 consumers=1 depth=64 claim=1 cluster=2 evict=1",
+              "wgmma rows=32 depth=256 scan=1 batch=4", "wgmma rows=16 consumers=1 depth=64 span=2",
+              "wgmma rows=16 consumers=3 depth=128 batch=2"}));
   check("sm_80", call,
         pick({"mma rows=16 waves=2 depth=256 buffers=3", "mma rows=8 slices=2 depth=64 scan=1"}));
   if (number % 3 == 0) check("gfx942", call, "mfma rows=16 waves=2");
@@ -86,7 +87,7 @@ TEST(Formula, TakesAnyBytes) {
         format.tensors, format.weight);
     Call call = call_of(text, format, "T=3 E=1 N=768 K=8");
     call.options.special_floats = true;
-    check("sm_90a", call, "wgmma rows=16 slices=2 depth=64");
+    check("sm_90a", call, "wgmma rows=16 slices=2 depth=64 batch=2");
   }
 }
 

@@ -26,14 +26,13 @@ class StripDot {
     int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < strip_steps<Config>(product); ++step, intake.at.advance()) {
-      // Once this step's first products are under way, those of the last have ended.
-      const auto release = [&] {
-        if (step > 0) intake.release(previous);
-      };
       if constexpr (Product::kComputesWeights) {
-        compute_step<kWidth>(product, atom, tile, intake, step, sums, release);
+        compute_step<kWidth>(product, atom, tile, intake, step, sums);
       } else {
-        read_step<kWidth>(atom, intake, step, sums, release);
+        // Once this step's first products are under way, those of the last have ended.
+        read_step<kWidth>(atom, intake, step, sums, [&] {
+          if (step > 0) intake.release(previous);
+        });
       }
       previous = intake.at.slot;
     }
@@ -41,7 +40,7 @@ class StripDot {
     wait_for_multiplies<0>();
 #pragma unroll
     for (int part = 0; part < Atom::kParts; ++part) Atom::template pin_sums<kWidth>(sums[part]);
-    if constexpr (!Config::Sink::kBorrowsBuffer) intake.release(previous);
+    if constexpr (!Config::Sink::kBorrowsBuffer && !Product::kComputesWeights) intake.release(previous);
     return previous;
   }
 
@@ -70,36 +69,43 @@ class StripDot {
     commit_multiplies();
   }
 
-  // Each run of weights is computed while the one before is multiplied, if registers hold both.
-  template <int kWidth, typename Release>
+  // The weights of Config::kBatch instructions on each part are computed while the batch before is
+  // multiplied. If any were still in use after a step, ptxas would keep registers for those of every
+  // width at once, run out, and make each instruction wait for the one before.
+  template <int kWidth>
   DEVICE static void compute_step(const Product& product, const Atom& atom, const Tile& tile,
-                                  Intake<Config>& intake, int step, typename Atom::Sums& sums,
-                                  Release release) {
+                                  Intake<Config>& intake, int step, typename Atom::Sums& sums) {
+    constexpr int kBatch = Config::kBatch;
     const Buffer<Config>& buffer = intake.buffers.slots[intake.at.slot];
     const u64 inputs = describe_operand(buffer.inputs[0][0]);
     intake.buffers.wait_full(intake.at);
     fence_inputs<Config>();
+    const typename Config::WeightFeed::template Share<Atom> own(
+        {product, atom, tile, buffer.weights, step});
 #pragma unroll
-    for (int k = 0; k < Config::kDepth; k += 2 * Atom::kDepth) {
+    for (int k = 0; k < Config::kDepth; k += kBatch * Atom::kDepth) {
       if (!Config::kWholeSteps && k >= product.depth() % Config::kDepth &&
           step == strip_steps<Config>(product) - 1) {
         break;
       }
-      u32 weights[Atom::kParts][2][4];
-      Config::WeightFeed::compute(weights, product, atom, tile, buffer, step, k);
+      u32 weights[Atom::kParts][kBatch][4];
+      own.template compute<true>(weights, k);
 #pragma unroll
-      for (int i = 0; i < Atom::kParts * 8; ++i) pin(weights[i / 8][i / 4 % 2][i % 4]);
+      for (int i = 0; i < Atom::kParts * kBatch * 4; ++i) {
+        pin(weights[i / 4 / kBatch][i / 4 % kBatch][i % 4]);
+      }
       begin_multiplies();
 #pragma unroll
-      for (int i = 0; i < 2 * Atom::kParts; ++i) {
-        const int half = i / Atom::kParts;
+      for (int i = 0; i < kBatch * Atom::kParts; ++i) {
+        const int number = i / Atom::kParts;
         const int part = i % Atom::kParts;
-        Atom::template start<kWidth>(weights[part][half], inputs, k + half * Atom::kDepth,
-                                     sums[part], step > 0 || k > 0 || half > 0);
+        Atom::template start<kWidth>(weights[part][number], inputs, k + number * Atom::kDepth,
+                                     sums[part], step > 0 || k > 0 || number > 0);
       }
       commit_multiplies();
-      wait_for_multiplies<Config::kRunsInFlight - 1>();
-      if (k == 0) release();
+      wait_for_multiplies<1>();
     }
+    wait_for_multiplies<0>();
+    intake.release(intake.at.slot);
   }
 };

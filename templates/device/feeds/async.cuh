@@ -58,6 +58,8 @@ class AsyncFeed {
     }
   }
 
+  static constexpr bool kHasOddSteps = false;
+
   // A step as the atom reads it.
   DEVICE const Buffer& step_in(const Buffer& buffer, int /*step*/) const { return buffer; }
 

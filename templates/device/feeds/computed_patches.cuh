@@ -1,8 +1,8 @@
 // Feeds mma.sync weights that are computed. It has the members of AsyncFeed that a main loop uses.
 #pragma once
 
+#include "feeds/formula.cuh"
 #include "feeds/lines.cuh"
-#include "feeds/windows.cuh"
 
 template <typename Config>
 class ComputedPatches {
@@ -18,24 +18,27 @@ class ComputedPatches {
                                             step, team_thread<Config>());
   }
 
-  struct Step {
+  struct LineOf {
+    using Line = typename Buffer::Line;
+
     const WeightLines<Config>& lines;
     const Buffer& buffer;
-    int number;
+    int step;
 
-    DEVICE typename Buffer::Line line(int own) const {
+    DEVICE Line operator()(u32 own) const {
       const int line =
           Own::first_line() + Own::Fragment::first_line() + Own::Fragment::line_offset(own);
-      return buffer.line(lines.product, lines.tile.group, lines.tile.column, number,
+      return buffer.line(lines.product, lines.tile.group, lines.tile.column, step,
                          Own::own_dot_of(own), Own::column_of(line));
     }
   };
+  using Step = FormulaStep<Config, Own::kSlices, LineOf>;
+  static constexpr bool kHasOddSteps = Step::kHasOddRuns;
 
-  DEVICE Step step_in(const Buffer& buffer, int step) const { return {lines_, buffer, step}; }
+  DEVICE Step step_in(const Buffer& buffer, int step) const { return Step({lines_, buffer, step}); }
 
-  template <int kSlices>
-  DEVICE static void read_slices(u32 (&to)[kSlices][2][4], const Step& step, int k) {
-    Buffer::template compute<false>(to, k, [&](int own) { return step.line(own); });
+  DEVICE static void read_slices(u32 (&to)[Own::kSlices][2][4], const Step& step, int k) {
+    step.template compute<false>(to, k);
   }
 
  private:

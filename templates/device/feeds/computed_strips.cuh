@@ -1,33 +1,58 @@
-// Feeds wgmma weights that are computed. A whole wave starts their copies, and the consumers give
-// them to the matrix unit in registers.
+// Feeds wgmma weights that are computed, which the consumers give to the matrix unit in registers.
+// With Config::kBoxesCodes the copy engine brings their first stream. A whole wave copies the rest.
 #pragma once
 
-#include "feeds/windows.cuh"
-#include "loops/strips.cuh"
+#include "feeds/boxes.cuh"
+#include "feeds/formula.cuh"
 
 template <typename Config>
 struct ComputedStrips {
   using Product = ProductOf<Config>;
   using Step = Windows<Config, Config::kStrip>;
   static constexpr int kThreads = kWave;
+  static constexpr int kArrivals = kThreads + Config::kBoxesCodes;
 
-  DEVICE static void prepare(const Product&) {}
+  DEVICE static void prepare(const Product& product) {
+    if constexpr (Config::kBoxesCodes) Boxes<Config, Codes>::prepare(product);
+  }
 
-  // Each thread makes one arrival at `full`.
   DEVICE static void start(const Product& product, const Strip<Config>& strip, int step,
                            Buffer<Config>& buffer, Barrier* full) {
-    buffer.weights.template start<kWave>(product, strip.ticket.tile.group, strip.column(), step,
-                                         lane_index());
+    if constexpr (Config::kBoxesCodes) {
+      if (lane_index() == 0) Boxes<Config, Codes>::start(product, strip, step, buffer, full);
+    }
+    buffer.weights.template start<kWave, Config::kBoxesCodes>(product, strip.ticket.tile.group,
+                                                              strip.column(), step, lane_index());
     arrive_after_copies(full);
   }
 
   template <typename Atom>
-  DEVICE static void compute(u32 (&to)[Atom::kParts][2][4], const Product& product,
-                             const Atom& atom, const Tile& tile, const Buffer<Config>& buffer,
-                             int step, int k) {
-    Step::template compute<true>(to, k, [&](int own) {
-      return buffer.weights.line(product, tile.group, tile.column, step, Atom::dot_of(own / 2),
-                                 atom.column(Atom::slice_of(own / 2), own % 2));
-    });
-  }
+  struct LineOf {
+    using Line = typename Step::Line;
+
+    const Product& product;
+    const Atom& atom;
+    const Tile& tile;
+    const Step& weights;
+    int step;
+
+    DEVICE Line operator()(u32 own) const {
+      return weights.line(product, tile.group, tile.column, step, Atom::dot_of(own / 2),
+                          atom.column(Atom::slice_of(own / 2), own % 2));
+    }
+  };
+  template <typename Atom>
+  using Share = FormulaStep<Config, Atom::kParts, LineOf<Atom>>;
+
+ private:
+  // A box is as wide as a window's pitch, so it also brings some bytes that nothing reads.
+  struct Codes {
+    static constexpr int kPanels = 1;
+    static constexpr int kBytes = Product::kDots * Config::kStrip * Config::kWindows[0].pitch;
+
+    DEVICE static int start(int step, int /*panel*/) { return step * Config::kBoxStep; }
+    DEVICE static Piece* place(Step& weights, int /*panel*/, int dot, int line) {
+      return weights.codes(dot, line);
+    }
+  };
 };

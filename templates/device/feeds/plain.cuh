@@ -8,6 +8,7 @@ template <typename Config>
 struct PlainWeights {
   using Step = WeightPanels<Config>;
   static constexpr int kThreads = 1;
+  static constexpr int kArrivals = 1;
 
   DEVICE static void prepare(const ProductOf<Config>&) {}
   DEVICE static void start(const ProductOf<Config>&, const Strip<Config>&, int /*step*/,

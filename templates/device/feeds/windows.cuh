@@ -1,5 +1,5 @@
 // Computed weights on NVIDIA's GPUs. Their codes and scales travel to shared memory as they are, a
-// window of each line for each step, and each lane computes its own share of a matrix operand.
+// window of each line for each step.
 #pragma once
 
 #include "feeds/decoders.cuh"
@@ -31,7 +31,7 @@ class alignas(16) Windows {
   static constexpr int kLines = Product::kDots * kColumns;
 
  public:
-  // Starts the copies of one of kThreads threads.
+  // Starts the copies of one of kThreads threads, for the streams from kStream on.
   template <int kThreads, int kStream = 0>
   DEVICE void start(const Product& product, int group, int column, int step, u32 thread) {
     if constexpr (kStream < Config::kStreams) {
@@ -45,6 +45,8 @@ class alignas(16) Windows {
 
   // What the Product's formula and the decoder see.
   struct Line {
+    using Decoder = typename Config::Decoder;
+
     const Product* product;
     const u8* bytes;
     u32 first;  // The step's first k.
@@ -72,43 +74,9 @@ class alignas(16) Windows {
             dot,      group,  first_column + column};
   }
 
-  // A lane's registers for two matrix instructions on each of kSlices slices of 16 lines, from
-  // element k of the step on. `line_of` counts through its two lines of each slice. With
-  // kSkips, the caller asks for no run that lies wholly past the end of k.
-  template <bool kSkips, int kSlices, typename LineOf>
-  DEVICE static void compute(u32 (&to)[kSlices][2][4], int k, LineOf line_of) {
-    Line lines[2 * kSlices];
-#pragma unroll
-    for (int i = 0; i < 2 * kSlices; ++i) lines[i] = line_of(i);
-    const Product& product = *lines[0].product;
-    const u32 first = lines[0].first + k;
-    u32 pairs[2 * kSlices][kRunPairs];
-#pragma unroll
-    for (int i = 0; i < 2 * kSlices * kRunPairs; ++i) {
-      pairs[i / kRunPairs][i % kRunPairs] =
-          Config::Decoder::read(lines[i / kRunPairs], k, i % kRunPairs);
-    }
-    Config::Decoder::mend(lines, k, pairs);
-#pragma unroll
-    for (int i = 0; i < 2 * kSlices; ++i) {
-#pragma unroll
-      for (int j = 0; j < kRunPairs; ++j) {
-        to[i / 2][j / 2][j % 2 * 2 + i % 2] = product.weight_pair(
-            lines[i], first + j / 2 * 16, first + 8 * j + 2 * run_lane(), pairs[i][j]);
-      }
-    }
-    const u32 depth = product.depth();
-    if (Config::kWholeSteps || (kSkips && depth % kRunElements == 0) ||
-        k + kRunElements <= depth % Config::kDepth || first + kRunElements <= depth) {
-      return;
-    }
-    // The formula of no codes needn't be zero.
-#pragma unroll
-    for (int j = 0; j < kRunPairs; ++j) {
-      const u32 mask = existing_pair(product.depth() - int(first + 8 * j + 2 * run_lane()));
-#pragma unroll
-      for (int i = 0; i < 2 * kSlices; ++i) to[i / 2][j / 2][j % 2 * 2 + i % 2] &= mask;
-    }
+  // Where the copy engine may put the first stream's window of a line, and those of the next ones.
+  DEVICE Piece* codes(int dot, int column) {
+    return reinterpret_cast<Piece*>(bytes_ + offset<0>(dot * kColumns + column));
   }
 
  private:

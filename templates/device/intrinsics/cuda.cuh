@@ -16,6 +16,7 @@ DEVICE void block_barrier() { __syncthreads(); }
 DEVICE void wave_barrier() { __syncwarp(); }
 DEVICE int shuffle(int value, int lane) { return __shfl_sync(~0u, value, lane); }
 DEVICE u64 lanes_where(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE u32 or_of_lanes(u32 bits) { return __reduce_or_sync(~0u, bits); }
 DEVICE int count_ones(u64 mask) { return __popcll(mask); }
 
 // Overlapped launches
@@ -92,6 +93,18 @@ DEVICE u32 fused_pairs(u32 a, u32 b, u32 c) {
 
 // Each of the four low digits of `order` picks one of the eight bytes, counting from low's lowest.
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 order) { return __byte_perm(low, high, order); }
+
+// In this form, an instruction on pairs can do it as it reads its operand.
+DEVICE u32 high_half_twice(u32 word) {
+  asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %0;\nmov.b32 %0, {high, high};\n}" : "+r"(word));
+  return word;
+}
+
+// a & b | c, as one instruction even if two of them are constants.
+DEVICE u32 and_or(u32 a, u32 b, u32 c) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
 
 #if __CUDA_ARCH__ >= 890
 #define CONVERTS_E4M3

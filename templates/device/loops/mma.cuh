@@ -110,8 +110,15 @@ class MmaLoop {
       }
       commit_copies();
       const int slot = u32(step) % Config::kBuffers;
-      multiply_step<Config>(weights.step_in(team.weights[slot], step), team.inputs[slot], step,
-                            tile.rows, sums, carry);
+      const auto& own = weights.step_in(team.weights[slot], step);
+      // With no branch in it, a usual step's loads, arithmetic and products all overlap.
+      if constexpr (WeightFeed::kHasOddSteps) {
+        if (!own.has_odd_runs()) {
+          multiply_step<Config>(own.usual(), team.inputs[slot], step, tile.rows, sums, carry);
+          continue;
+        }
+      }
+      multiply_step<Config>(own, team.inputs[slot], step, tile.rows, sums, carry);
     }
 
     const auto& results = carry.results(sums);

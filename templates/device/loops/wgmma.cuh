@@ -69,7 +69,7 @@ class WgmmaLoop {
  private:
   DEVICE static void prepare(const Product& product, Shared& shared) {
     shared.buffers.init(
-        kWeightThreads + kGatherThreads,
+        Config::WeightFeed::kArrivals + kGatherThreads,
         (Config::kTakesTurns ? 1 : Config::kConsumers) * kGroupWaves * Config::kCluster);
     if constexpr (Config::kTakesTurns) shared.turns.init();
     shared.tickets.init(kWave, (Sink::kHasWave ? kWave : kWeightThreads) + kGatherThreads +

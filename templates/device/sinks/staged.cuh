@@ -9,7 +9,7 @@
 // With kTogether, all the consumers may read each other's staged results.
 template <typename Config, bool kTogether>
 struct Staging {
-  static constexpr int kRows = 64;
+  static constexpr int kRows = Config::Product::kComputesWeights ? 64 / Config::kSlices : 64;
   static constexpr int kRowPieces = StripResults<Config>::kRowPieces;
 
   static constexpr bool kBorrowsBuffer = !Config::Product::kComputesWeights && !Config::kTakesTurns;

@@ -20,6 +20,15 @@ DEVICE u32 fused_pairs(u32 a, u32 b, u32 c) {
                              fused_multiply_add(widen(a >> 16), widen(b >> 16), widen(c >> 16)));
 }
 
+DEVICE u32 or_of_lanes(u32 bits) {
+  if (lanes_where(bits != 0) == 0) return 0;
+  for (int other = 1; other < kWave; other *= 2) bits |= shuffle(bits, thread_index() % kWave ^ other);
+  return bits;
+}
+
+DEVICE u32 high_half_twice(u32 word) { return (word >> 16) * 0x10001; }
+DEVICE u32 and_or(u32 a, u32 b, u32 c) { return (a & b) | c; }
+
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 order) {
   u32 picked = 0;
   for (int i = 0; i < 4; ++i)
