@@ -29,6 +29,7 @@ struct Part {
   Bindings bindings;
   int64_t rows_per_token = 1;
   Workload packing;  // What packs its weights.
+  std::string tokens = "T";
 };
 
 // What is tuned for one dtype of the model.
@@ -120,6 +121,12 @@ Part router_part(const ModelLayer& layer, const ModelRouter& router, DType dtype
   return {kernel, bindings};
 }
 
+Part logits_part(const ModelLayer& layer, DType dtype) {
+  return {.kernel = Kernel::load("gemm"),
+          .bindings = {{{"N", layer.router->choices}, {"K", layer.hidden}}, {{"F", dtype}}},
+          .tokens = "M"};
+}
+
 std::vector<Part> parts_of(const ModelLayer& layer, const WeightFormat& weights,
                            const ModelOptions& options, DType dtype, const Sweep& sweep) {
   std::vector<Part> parts;
@@ -149,6 +156,7 @@ std::vector<Part> parts_of(const ModelLayer& layer, const WeightFormat& weights,
       if (shared == 0) parts.push_back(router_part(layer, *router, dtype, shared));
     }
   }
+  if (layer.router && size_of(dtype) == 2) parts.push_back(logits_part(layer, dtype));
   if (!layer.shared || !sweep.fuses_shared.contains(false)) return parts;
   const SharedExpert& shared = *layer.shared;
   const int64_t width =
@@ -288,7 +296,7 @@ ModelPlan plan_model(const std::string& path, const ModelOptions& options) {
         for (const int64_t count : sweep.tokens) {
           // A count too great for any tensor is refused later, so it only must not overflow.
           const int64_t most = INT64_MAX / part.rows_per_token;
-          part.bindings.sizes["T"] = std::min(count, most) * part.rows_per_token;
+          part.bindings.sizes[part.tokens] = std::min(count, most) * part.rows_per_token;
           plan.workload.push_back({part.kernel, part.bindings});
         }
       }

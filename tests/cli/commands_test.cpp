@@ -119,7 +119,7 @@ TEST_F(Commands, ADryRunPrintsAWorkloadAndRunsNothing) {
   const std::string plan = "tune --model tests/tuner/models/gpt_oss.json --dry-run --device cpu";
   EXPECT_THAT(output_of(plan), HasSubstr("fused_experts/E=128/F=bf16/H=2880/I=2880/S=4/T=16384"));
   write_file(path("plan.json"), json_of(plan).dump());
-  EXPECT_THAT(output_of("tune @plan.json --dry-run --device cpu"), HasSubstr("30 cases"));
+  EXPECT_THAT(output_of("tune @plan.json --dry-run --device cpu"), HasSubstr("45 cases"));
   EXPECT_EQ(json_of("cache list")["entries"].size(), 0);
 }
 
@@ -129,10 +129,10 @@ TEST_F(Commands, ModelsKernelsAndWorkloadsMix) {
   write_file(path("k.kern"), "kernel k(x: f32[dyn T]) -> (y: f32[T]) { y[t] = x[t] }");
   write_file(path("cases.json"), R"({"kernels": [{"kernel": "k.kern", "set": {"T": [1, 2]}}]})");
   const std::string inputs = " @k.kern --set T=1 --model @config.json @cases.json";
-  EXPECT_THAT(output_of("check --device host" + inputs), HasSubstr("4 checked"));
+  EXPECT_THAT(output_of("check --device host" + inputs), HasSubstr("5 checked"));
   EXPECT_THAT(output_of("tune --dry-run --model tests/tuner/models/olmoe.json" + inputs),
-              HasSubstr("6 cases"));
-  EXPECT_EQ(json_of("bundle --target host -o @out" + inputs)["bundles"][0]["buckets"], 4);
+              HasSubstr("8 cases"));
+  EXPECT_EQ(json_of("bundle --target host -o @out" + inputs)["bundles"][0]["buckets"], 5);
   EXPECT_THAT(run("check @cases.json @cases.json --set T=1").output, HasSubstr("neither --set"));
 }
 

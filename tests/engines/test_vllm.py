@@ -153,6 +153,26 @@ def test_a_layer_runs_and_compiles_nothing_after_its_first_call(config, dtype, m
     assert binaries() == loaded
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_gate_with_no_bias_is_replaced_too(config, has_bias):
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+
+    gate = ReplicatedLinear(HIDDEN, EXPERTS, has_bias, params_dtype=torch.bfloat16, disable_tp=True)
+    for each in gate.parameters():
+        each.copy_(randn(*each.shape) * HIDDEN**-0.5)
+    w1, w2 = weights()
+    layer = load(build(config, gate=gate), w1, w2)
+    run(config, layer, *[inputs(1)[0]] * 2)
+    loaded = binaries()
+    x = inputs(MOST_TOKENS)[0]
+    before = isobit.stats()["launches"]
+    logits = gate(x)[0]
+    assert (isobit.stats()["launches"] > before) != has_bias
+    assert_near(logits, torch.nn.functional.linear(x, gate.weight, gate.bias).double())
+    assert_near(run(config, layer, x, x), exact_layer(x, w1, w2, softmax_routing(logits)))
+    assert binaries() == loaded
+
+
 def test_a_layer_works_in_vllms_workspace_and_adds_no_operation_of_pytorchs(config):
     # The intermediates of a narrower layer would stay on the CPU's stack.
     layer = build(config, hidden_size=16384, intermediate_size=8)

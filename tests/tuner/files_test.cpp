@@ -259,8 +259,16 @@ TEST(Models, EachFamilyGetsItsLayerItsRouterAndItsSharedExpert) {
         shared(8192)}},
       {"olmoe", {"moe/E=64/F=bf16/H=2048/I=1024/S=8/T=1", route("E=64/F=bf16/G=1/K=8", 0, 0)}}};
   for (const auto& [model, names] : plans) {
-    EXPECT_EQ(shapes_of(plan_for_one_token(config_of(model)).workload), names) << model;
+    std::vector<std::string> planned = shapes_of(plan_for_one_token(config_of(model)).workload);
+    const auto makes_logits = [](const std::string& name) { return name.starts_with("gemm/"); };
+    EXPECT_EQ(std::erase_if(planned, makes_logits), 1) << model;
+    EXPECT_EQ(planned, names) << model;
   }
+}
+
+TEST(Models, ARoutersProductIsNotDivided) {
+  EXPECT_THAT(shapes_of(plan_for_one_token(config_of("qwen3_30b"), 2, 4).workload),
+              ::testing::Contains("gemm/F=bf16/K=2048/M=1/N=128"));
 }
 
 TEST(Models, TheTypeDecidesWhatTheKeysLeaveOut) {
@@ -367,14 +375,14 @@ TEST_F(Files, TheQuantizationConfigChoosesTheScales) {
         R"("ignore": ["re:model.layers.[0-2].*"])",
         R"("ignore": ["re:model.layers.(0|6\\d).*"])"}) {
     const ModelPlan both = leaving_out(modules);
-    ASSERT_EQ(both.workload.size(), 3) << modules;
+    ASSERT_EQ(both.workload.size(), 4) << modules;
     EXPECT_EQ(both.workload[1].kernel.source(), moe_source({}));
     EXPECT_THAT(both.notes, ElementsAre(HasSubstr("layers")));
   }
   const ModelPlan only_fp8 = leaving_out(R"("modules_to_not_convert": [
       "", "re:.*mlp.gate$", "model.layers.3.mlp.shared_experts", "model.layers.0.mlp.up_proj",
       "re:model.layers.[0-2].self_attn.*"])");
-  EXPECT_EQ(only_fp8.workload.size(), 2);
+  EXPECT_EQ(only_fp8.workload.size(), 3);
   EXPECT_THAT(only_fp8.summary, HasSubstr("FP8 experts scaled by channels"));
   EXPECT_THAT(refusal([&] { leaving_out(R"("ignore": [3])"); }), HasSubstr("of ignore is 3"));
 }
@@ -384,7 +392,7 @@ TEST(Models, WIsTheDtypeOfFp8Experts) {
     return plan_model(config_of(model), {.settings = {"T=1", setting}}).workload;
   };
   const Workload both = plan("qwen3_235b_fp8", "W=e4m3,e4m3fnuz");
-  ASSERT_EQ(both.size(), 3);
+  ASSERT_EQ(both.size(), 4);
   EXPECT_EQ(both[0].kernel.source(), moe_source({.codes = DType::E4M3}));
   EXPECT_EQ(both[1].kernel.source(), moe_source({.codes = DType::E4M3Fnuz}));
   EXPECT_THAT(refusal([&] { plan("qwen3_235b_fp8", "W=i8"); }), HasSubstr("e4m3fnuz, not i8"));

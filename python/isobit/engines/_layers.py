@@ -1,6 +1,6 @@
-"""A MoE layer's two calls as any engine makes them, compiled for all batch sizes at the first.
+"""A MoE layer's calls as any engine makes them, compiled for all batch sizes at the first.
 
-Neither holds a tensor, so an engine may overwrite, move or replace weights between calls.
+None holds a tensor, so an engine may overwrite, move or replace weights between calls.
 """
 
 import functools
@@ -121,3 +121,14 @@ class Router(_Warmed):
         self._warm_up(ops.route, {"logits": logits}, {"bias": bias})
         weights, ids = ops.route(logits, bias=bias, **self._options)
         return weights, ids
+
+
+class Logits(_Warmed):
+    """The product before a router. As isobit's, it overlaps the launches around it."""
+
+    def __init__(self, most_tokens: int) -> None:
+        super().__init__(most_tokens, {})
+
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        self._warm_up(ops.linear, {"x": x}, {"weight": weight})
+        return ops.linear(x, weight)

@@ -3,6 +3,7 @@
 vLLM runs a MoE layer inside one custom operation, so torch.compile never sees these calls.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +24,7 @@ from vllm.v1.worker.workspace import current_workspace_manager
 
 from isobit._frameworks import Tensor
 from isobit.engines import _vllm_packing
-from isobit.engines._layers import Experts, Options, Router, require_fp8_block
+from isobit.engines._layers import Experts, Logits, Options, Router, require_fp8_block
 from isobit.engines._packing import PackedMatrices, is_lossless_on
 from isobit.engines._startup import Report, Unsupported, wrap
 
@@ -252,6 +253,17 @@ def _groups(router: Any, experts: int) -> Options:
     return {"groups": groups, "top_groups": router.topk_group}
 
 
+def _take_gate(gate: Any, config: Any) -> None:
+    """Some models make their logits outside the layer, or in f32, and those stay as they are."""
+    method = getattr(gate, "quant_method", None)
+    if type(method).__name__ != "UnquantizedLinearMethod" or gate.bias is not None:
+        return
+    if gate.weight.dtype == config.in_dtype and config.in_dtype.itemsize == 2:
+        run = Logits(config.max_num_tokens)
+        gate.quant_method = copy.copy(method)
+        gate.quant_method.apply = lambda layer, x, bias=None: run(x, layer.weight.detach())
+
+
 def _take_router(runner: Any) -> None:
     router, config = runner.router, runner.moe_config
     _require_plain(runner)
@@ -285,6 +297,7 @@ def _take_router(runner: Any) -> None:
         return weights, ids
 
     router._compute_routing = compute_routing
+    _take_gate(runner.gate, config)
 
 
 def _build_layer(original: Callable[..., None], runner: Any, *rest: Any, **more: Any) -> None:
