@@ -29,13 +29,15 @@ Evaluator::Evaluator(const Call& call)
       program_(call.program),
       variables_(program_.variables.size()),
       values_(program_.node_count()) {
-  for (const language::Let& let : program_.lets) {
-    let_reduces_.push_back(std::ranges::any_of(reachable(program_, {&let.body, 1}), [&](NodeId id) {
-      const Node& node = program_[id];
-      return is_reduction(node.op) || (node.op == Op::Let && let_reduces_[node.value]);
-    }));
-  }
+  for (const language::Let& let : program_.lets) let_reduces_.push_back(reduces(let.body));
   for (const language::Selection& each : program_.selections) selections_[each.node] = &each;
+}
+
+bool Evaluator::reduces(NodeId id) const {
+  return std::ranges::any_of(reachable(program_, {&id, 1}), [&](NodeId each) {
+    const Node& node = program_[each];
+    return is_reduction(node.op) || (node.op == Op::Let && let_reduces_[node.value]);
+  });
 }
 
 const language::Selection* Evaluator::selection_at(NodeId id) const {

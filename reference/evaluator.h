@@ -96,6 +96,7 @@ class Evaluator {
     bool is_long = false;  // Enough to be worth remembering.
   };
 
+  bool reduces(language::NodeId id) const;
   Lanes compute(language::NodeId id);
   Lanes select(const language::Node& node);
   Lanes run_let(const language::Let& let, std::span<const Lanes> arguments);
@@ -125,6 +126,8 @@ class Evaluator {
   Lanes dot(const language::Node& node);
   std::optional<int64_t> unmasked_length(const language::Node& dot);
   OperandRows operand_rows(language::NodeId id, language::VarId variable, int64_t length);
+  void write_formula(const TensorView& copy, language::NodeId id, language::VarId variable,
+                     int64_t first_lane, int64_t last_lane) const;
   std::optional<OperandRows> rows_in_place(const language::Node& load, language::VarId variable,
                                            int64_t length);
   std::optional<OperandRows> rows_gathered(language::NodeId id, language::VarId variable,

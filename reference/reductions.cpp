@@ -20,6 +20,8 @@ using language::Op;
 using language::VarId;
 
 constexpr int64_t kProductsPerTask = int64_t{1} << 20;
+constexpr int64_t kWeightsPerTask = int64_t{1} << 16;
+constexpr int64_t kLinesPerTask = 32;
 constexpr int64_t kShortReduction = 32;
 
 VarId variable_of(const Node& reduction) { return static_cast<VarId>(reduction.value); }
@@ -269,6 +271,28 @@ std::optional<Evaluator::OperandRows> Evaluator::rows_gathered(NodeId id, VarId 
   return operand;
 }
 
+// Writes some lanes of a long operand, as rows of `copy`, by an evaluator of its own. The lanes take
+// turns within each stretch of the variable, so that what depends on it alone is computed once.
+void Evaluator::write_formula(const TensorView& copy, NodeId id, VarId variable, int64_t first_lane,
+                              int64_t last_lane) const {
+  Evaluator own(call_);
+  own.variables_ = variables_;
+  own.clock_ = clock_;
+  for (int64_t first = 0; first < copy.shape[1]; first += kMaxLanes) {
+    const Lanes positions = Lanes::counting(first, copy.shape[1]);
+    Scope outer(own);
+    outer.bind(variable, positions);
+    for (auto lane = static_cast<int>(first_lane); lane < last_lane; ++lane) {
+      Scope inner(own);
+      for (const VarId other : program_.free_variables(id)) {
+        const Lanes& values = variables_[other].lanes;
+        if (other != variable && values.size() > 1) inner.bind(other, Lanes(values[lane]));
+      }
+      store(copy, locate(copy, std::array{Lanes(lane), positions}), Lanes(1), own.evaluate(id));
+    }
+  }
+}
+
 Evaluator::OperandRows Evaluator::operand_rows(NodeId id, VarId variable, int64_t length) {
   if (auto in_place = rows_in_place(program_[id], variable, length)) return std::move(*in_place);
   if (auto gathered = rows_gathered(id, variable, length)) return std::move(*gathered);
@@ -276,6 +300,14 @@ Evaluator::OperandRows Evaluator::operand_rows(NodeId id, VarId variable, int64_
   const DType dtype = program_[id].type.dtype;
   OperandRows operand{.storage = std::vector<std::byte>(shape[0] * shape[1] * size_of(dtype))};
   const auto copy = TensorView::compact(operand.storage.data(), dtype, shape);
+  for (int lane = 0; lane < shape[0]; ++lane) {
+    operand.rows.push_back(operand.storage.data() + lane * shape[1] * size_of(dtype));
+  }
+  if (copy.elements() >= kWeightsPerTask && !reduces(id)) {
+    parallel_for(shape[0], std::max(kWeightsPerTask / length, kLinesPerTask),
+                 [&](int64_t first, int64_t last) { write_formula(copy, id, variable, first, last); });
+    return operand;
+  }
   for (int lane = 0; lane < shape[0]; ++lane) {
     Scope outer(*this);
     bind_lane(outer, id, lane);
@@ -285,7 +317,6 @@ Evaluator::OperandRows Evaluator::operand_rows(NodeId id, VarId variable, int64_
       inner.bind(variable, indices[1]);
       store(copy, locate(copy, indices), Lanes(1), evaluate(id));
     }
-    operand.rows.push_back(operand.storage.data() + lane * shape[1] * size_of(dtype));
   }
   return operand;
 }

@@ -33,6 +33,7 @@ constexpr double kHeldScales = 0.9;    // They don't compete with the operands f
 
 // A guess at how many of a scheduler's waves wait at any time while weights are computed.
 constexpr double kIdleWaves = 0.7;
+constexpr double kBatchOperations = 1.5;  // For each weight of a batch of one instruction.
 
 // Factors on the time of the epilogue.
 constexpr double kSpooled = 0.95;
@@ -88,7 +89,7 @@ class Model {
     const double quantizer =
         kMapTime + traffic_.rows * traffic_.columns * 4 / (kMemoryBytes * traffic_.processors);
     return overlapped(memory_time(), busiest * strip_time()) * claiming * skew *
-               factor_if(knobs_.batch == 2, kPairedSteps) +
+               factor_if(gemm_.folds() && knobs_.batch == 2, kPairedSteps) +
            kStartTime + traffic_.grouping_time(knobs_.scan) - share_if(knobs_.quantize, quantizer);
   }
 
@@ -115,8 +116,8 @@ class Model {
     const double time = lines_ * line_bytes_ * width / 2 / kMatrixProducts *
                         factor_if(lines_ < 256 && !knobs_.turns, kNarrowStrip);
     if (gemm_.computes_weights()) {
-      const double computing =
-          lines_ * steps_ * knobs_.depth * traffic_.weight_operations / kLaneOperations;
+      const double computing = lines_ * steps_ * knobs_.depth / kLaneOperations *
+                               (traffic_.weight_operations + kBatchOperations / knobs_.batch);
       return overlapped(time, computing * (1 + kIdleWaves / (knobs_.consumers * knobs_.blocks)));
     }
     if (!gemm_.folds()) return time;
@@ -200,8 +201,8 @@ std::vector<Candidate> promising(const Needs& needs, const Traffic& traffic, Sho
     if (has_fine_unit != (knobs.unit == 8) || !is_legal(needs, knobs)) return;
     (knobs.flip || knobs.box || knobs.turns ? untried : shortlist)
         .offer({knobs.consumers * knobs.blocks, knobs.strip(), knobs.cluster,
-                knobs.claim + 2 * knobs.scan, knobs.quantize, knobs.span > 1, knobs.batch > 2,
-                knobs.turns},
+                knobs.claim + 2 * knobs.scan, knobs.quantize, knobs.span > 1,
+                needs.gemm.computes_weights() ? knobs.depth : knobs.batch > 2, knobs.turns},
                Model(needs, traffic, knobs).time(), [&] { return knob_table().print(knobs); });
   });
   const bool has_rival = needs.gemm.dtype != DType::E4M3;
