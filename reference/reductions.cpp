@@ -271,8 +271,9 @@ std::optional<Evaluator::OperandRows> Evaluator::rows_gathered(NodeId id, VarId 
   return operand;
 }
 
-// Writes some lanes of a long operand, as rows of `copy`, by an evaluator of its own. The lanes take
-// turns within each stretch of the variable, so that what depends on it alone is computed once.
+// Writes some lanes of a long operand, as rows of `copy`, by an evaluator of its own. The lanes
+// take turns within each stretch of the variable, so that what depends on it alone is computed
+// once.
 void Evaluator::write_formula(const TensorView& copy, NodeId id, VarId variable, int64_t first_lane,
                               int64_t last_lane) const {
   Evaluator own(call_);
@@ -304,8 +305,9 @@ Evaluator::OperandRows Evaluator::operand_rows(NodeId id, VarId variable, int64_
     operand.rows.push_back(operand.storage.data() + lane * shape[1] * size_of(dtype));
   }
   if (copy.elements() >= kWeightsPerTask && !reduces(id)) {
-    parallel_for(shape[0], std::max(kWeightsPerTask / length, kLinesPerTask),
-                 [&](int64_t first, int64_t last) { write_formula(copy, id, variable, first, last); });
+    parallel_for(
+        shape[0], std::max(kWeightsPerTask / length, kLinesPerTask),
+        [&](int64_t first, int64_t last) { write_formula(copy, id, variable, first, last); });
     return operand;
   }
   for (int lane = 0; lane < shape[0]; ++lane) {

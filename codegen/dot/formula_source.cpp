@@ -43,14 +43,15 @@ Body line_body(const Gemm& gemm, ArgumentList& arguments, std::string_view prefi
 // weights' own format, and only the last rounds, it works on both at once.
 class PairPrinter {
  public:
-  PairPrinter(const Gemm& gemm, const Streams& streams, int dot, ArgumentList& arguments)
+  PairPrinter(const Gemm& gemm, int dot, ArgumentList& arguments)
       : program_(gemm.program),
-        streams_(streams),
+        streams_(gemm.streams),
         dot_(dot),
         dtype_(gemm.dtype),
         k_(gemm.weights[dot].k),
         formula_(*gemm.weights[dot].formula),
-        codes_(streams.decoder ? std::optional(streams.all[0].readers[dot]) : std::nullopt),
+        codes_(gemm.streams.decoder ? std::optional(gemm.streams.all[0].readers[dot])
+                                    : std::nullopt),
         intervals_(program_),
         body_(line_body(gemm, arguments, "line.")) {
     for (const NodeId id : plan::nodes_of(program_, formula_)) {
@@ -178,7 +179,8 @@ class PairPrinter {
     constexpr int64_t kMost = 64;
     const int side = node.op == Op::Add && !is_codes(node.operands[0]) ? 1 : 0;
     const auto other = small_whole(node.operands[1 - side]);
-    if (!is_codes(node.operands[side]) || !other || other->least != other->most) return std::nullopt;
+    if (!is_codes(node.operands[side]) || !other || other->least != other->most)
+      return std::nullopt;
     const int64_t taken = node.op == Op::Add ? -other->least : other->least;
     return 0 <= taken && taken <= kMost ? std::optional(taken) : std::nullopt;
   }
@@ -239,11 +241,11 @@ class PairPrinter {
   std::optional<std::string> paired_;
 };
 
-std::string stream_members(const Gemm& gemm, const Streams& streams, ArgumentList& arguments) {
+std::string stream_members(const Gemm& gemm, ArgumentList& arguments) {
   Body start = line_body(gemm, arguments, "");
   Body step(gemm.program, arguments);
-  for (size_t number = 0; number < streams.all.size(); ++number) {
-    const Stream& stream = streams.all[number];
+  for (size_t number = 0; number < gemm.streams.all.size(); ++number) {
+    const Stream& stream = gemm.streams.all[number];
     const int bytes = size_of(gemm.program.tensors[stream.tensor].dtype);
     for (size_t dot = 0; dot < stream.lines.size(); ++dot) {
       const std::vector<NodeId>& line = stream.lines[dot];
@@ -285,15 +287,15 @@ std::string escape_member(const Gemm& gemm, const Stream& codes, ArgumentList& a
 
 }  // namespace
 
-std::string formula_members(const Gemm& gemm, const Streams& streams, ArgumentList& arguments) {
-  std::string text = stream_members(gemm, streams, arguments);
-  if (streams.decoder &&
-      gemm.program.tensors[streams.all[0].tensor].encoding == Encoding::PackedBf16) {
-    text += escape_member(gemm, streams.all[0], arguments);
+std::string formula_members(const Gemm& gemm, ArgumentList& arguments) {
+  std::string text = stream_members(gemm, arguments);
+  if (gemm.streams.decoder &&
+      gemm.program.tensors[gemm.streams.all[0].tensor].encoding == Encoding::PackedBf16) {
+    text += escape_member(gemm, gemm.streams.all[0], arguments);
   }
   int powers = -1;
   for (int dot = 0; dot < gemm.dot_count(); ++dot) {
-    PairPrinter printer(gemm, streams, dot, arguments);
+    PairPrinter printer(gemm, dot, arguments);
     powers = dot == 0 || printer.power_stream() == powers ? printer.power_stream() : -1;
     text += printer.method();
   }
@@ -306,10 +308,10 @@ std::string formula_members(const Gemm& gemm, const Streams& streams, ArgumentLi
                          gemm.dot_count() - 1));
 }
 
-double formula_cost(const Gemm& gemm, const Streams& streams) {
+double formula_cost(const Gemm& gemm) {
   if (!gemm.computes_weights()) return 0;
   ArgumentList unused(gemm.problem);
-  return PairPrinter(gemm, streams, 0, unused).is_paired() ? 3 : streams.all.empty() ? 20 : 8;
+  return PairPrinter(gemm, 0, unused).is_paired() ? 3 : gemm.streams.all.empty() ? 20 : 8;
 }
 
 }  // namespace isobit::codegen::dot

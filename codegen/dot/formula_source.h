@@ -3,8 +3,8 @@
 
 #include <string>
 
+#include "codegen/dot/gemm.h"
 #include "codegen/dot/printer.h"
-#include "codegen/dot/streams.h"
 
 namespace isobit::codegen::dot {
 
@@ -13,9 +13,9 @@ namespace isobit::codegen::dot {
 // stream(number, dot, group, column) is the address of a line, or null for one of zeros, and
 // stream_step(number, dot) the bytes to the next column's. Packed bf16 has escape(line, slot,
 // word).
-std::string formula_members(const Gemm& gemm, const Streams& streams, ArgumentList& arguments);
+std::string formula_members(const Gemm& gemm, ArgumentList& arguments);
 
 // Roughly how many instructions make one weight.
-double formula_cost(const Gemm& gemm, const Streams& streams);
+double formula_cost(const Gemm& gemm);
 
 }  // namespace isobit::codegen::dot

@@ -15,7 +15,8 @@ Gemm::Gemm(const Problem& problem, int stage)
       problem(problem),
       program(problem.plan.program),
       store(problem.plan.stages[stage].stores.front()),
-      stage(stage) {}
+      stage(stage),
+      streams(*this) {}
 
 bool Gemm::has_aligned_rows(TensorId tensor) const {
   return problem.layouts[tensor].unit_stride && problem.layouts[tensor].alignment == 16;

@@ -5,12 +5,9 @@
 
 #include "codegen/codegen.h"
 #include "codegen/contraction.h"
+#include "codegen/dot/streams.h"
 
 namespace isobit::codegen::dot {
-
-using language::NodeId;
-using language::TensorId;
-using language::VarId;
 
 struct Gemm : Contraction {
   // Throws a compile error with the remedy if the stage has no Contraction. It refers to `problem`.
@@ -20,6 +17,7 @@ struct Gemm : Contraction {
   const language::Program& program;
   const language::Store& store;
   int stage;
+  Streams streams;
 
   // Whether its elements along k are neighbours, from a multiple of 16 bytes.
   bool is_aligned(const Operand& operand) const;

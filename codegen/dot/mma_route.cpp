@@ -4,7 +4,6 @@
 
 #include "codegen/dot/dot_route.h"
 #include "codegen/dot/scaling.h"
-#include "codegen/dot/streams.h"
 #include "codegen/dot/tiling.h"
 #include "codegen/overlap.h"
 #include "codegen/plan/graph.h"
@@ -40,15 +39,15 @@ const KnobTable<Knobs> kKnobs("mma", {{"rows", &Knobs::rows, {8, 1, 2, 4, 16, 32
 constexpr int kRowsOfOneToken = 10;  // At most, in today's models.
 
 struct Block {
-  Block(const Gemm& gemm, const Streams& streams, const Knobs& knobs)
-      : buffers(knobs.buffers), ahead(buffers - 1) {
+  Block(const Gemm& gemm, const Knobs& knobs) : buffers(knobs.buffers), ahead(buffers - 1) {
     // A product with few steps keeps them all in shared memory, and needs no spare buffer.
     const int64_t depth = gemm.program.constant(gemm.depth).value_or(INT32_MAX);
     const int64_t steps = std::max<int64_t>(ceil_div(depth, knobs.depth), 1);
     if (steps <= buffers) buffers = ahead = static_cast<int>(steps);
     if (knobs.combine) teams = gemm.sinks.combine->run;
     const int row_bytes = knobs.depth * gemm.element_bytes();
-    const int line_bytes = gemm.computes_weights() ? streams.line_bytes(knobs.depth) : row_bytes;
+    const int line_bytes =
+        gemm.computes_weights() ? gemm.streams.line_bytes(knobs.depth) : row_bytes;
     const int team_bytes = buffers * (knobs.lines() * line_bytes + knobs.rows * row_bytes) +
                            static_cast<int>(round_up(12 + 4 * knobs.rows, 16));
     shared_bytes = teams * (team_bytes + (knobs.combine ? knobs.lines() * 8 : 16));
@@ -79,12 +78,10 @@ bool can_prefetch(const Gemm& gemm) {
 struct Traits {
   explicit Traits(const Gemm& gemm)
       : scaling(gemm),
-        streams(gemm),
         may_prefetch(can_prefetch(gemm)),
         starts_cold(!gemm.grouping.is_dense() && !may_start_early(gemm.problem, gemm.stage)) {}
 
   Scaling scaling;
-  Streams streams;
   bool may_prefetch;
   bool starts_cold;  // It can't know which weights to read until the launch before has ended.
 };
@@ -107,12 +104,12 @@ bool fits(const Gemm& gemm, const Traits& traits, const Knobs& knobs) {
     return false;
   }
   const int sums = sum_registers(gemm, traits.scaling, knobs);
-  const int lines = traits.streams.all.empty() ? knobs.lines() : 0;
+  const int lines = gemm.streams.all.empty() ? knobs.lines() : 0;
   const int pointers = (lines + knobs.rows) * pieces / knobs.threads();
   const bool is_aligned = gemm.input_is_aligned() && (lines == 0 || gemm.weights_are_aligned());
   return sums <= (is_aligned ? 128 : 64) && pointers <= (sums > 64 || !is_aligned ? 12 : 24) &&
          !(knobs.scan && gemm.grouping.is_dense()) &&
-         Block(gemm, traits.streams, knobs).shared_bytes <= gemm.problem.target.shared_bytes;
+         Block(gemm, knobs).shared_bytes <= gemm.problem.target.shared_bytes;
 }
 
 // How many tiles a processor holds at once.
@@ -142,7 +139,7 @@ constexpr double kColdSteps = 5;
 
 double estimate(const Gemm& gemm, const Traits& traits, const Traffic& traffic,
                 const Knobs& knobs) {
-  const Block block(gemm, traits.streams, knobs);
+  const Block block(gemm, knobs);
   const double across = std::ceil(traffic.columns * traffic.dots / knobs.lines());
   const double steps = std::ceil(traffic.depth / knobs.depth);
   const double tiles =
@@ -216,7 +213,7 @@ class MmaRoute : public DotRoute<Knobs> {
       if (!fits(gemm, traits, knobs) || (knobs.scan && traffic.rows > kMostScannedRows)) return;
       if (knobs.rows > 4 * traffic.group_sizes.back() || knobs.rows >= 2 * traffic.rows) return;
       if (knobs.slices > 1 && traffic.typical_rows() < 8) return;
-      const int depth_class = (Block(gemm, traits.streams, knobs).buffers - 1) / 4;
+      const int depth_class = (Block(gemm, knobs).buffers - 1) / 4;
       shortlist.offer(
           {knobs.lines(), knobs.depth, knobs.scan + knobs.prefetch, knobs.combine, depth_class},
           estimate(gemm, traits, traffic, knobs), [&] { return kKnobs.print(knobs); });
@@ -226,8 +223,7 @@ class MmaRoute : public DotRoute<Knobs> {
   }
 
   void append_steps(const Gemm& gemm, const Knobs& knobs, Executable& executable) const override {
-    const Streams streams(gemm);
-    const Block block(gemm, streams, knobs);
+    const Block block(gemm, knobs);
     const Tiling tiling{.rows = knobs.rows,
                         .row_unit = std::min(knobs.rows, 16),
                         .columns = knobs.lines() / gemm.dot_count(),
@@ -246,7 +242,7 @@ class MmaRoute : public DotRoute<Knobs> {
     launch.part("Atom", {"MmaAtom", "atoms/mma.cuh"});
     if (gemm.computes_weights()) {
       launch.part("WeightFeed", {"ComputedPatches", "feeds/computed_patches.cuh"});
-      streams.describe(gemm, knobs.depth, launch);
+      gemm.streams.describe(gemm, knobs.depth, launch);
     } else {
       launch.part("WeightFeed", {"AsyncWeights", "feeds/async.cuh"});
     }

@@ -204,7 +204,7 @@ void ProductSource::add_operands() {
 
   add_constant("bool", "kComputesWeights", gemm_.computes_weights());
   if (gemm_.computes_weights()) {
-    members_ += formula_members(gemm_, Streams(gemm_), arguments_);
+    members_ += formula_members(gemm_, arguments_);
     return;
   }
   add_step("weight", gemm_.weights[0]);

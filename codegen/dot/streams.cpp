@@ -4,6 +4,7 @@
 #include <bit>
 #include <set>
 
+#include "codegen/dot/gemm.h"
 #include "codegen/dot/template_step.h"
 #include "codegen/plan/index_form.h"
 #include "language/encodings.h"

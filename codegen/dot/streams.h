@@ -7,10 +7,15 @@
 #include <string_view>
 #include <vector>
 
-#include "codegen/dot/gemm.h"
+#include "language/ir.h"
 
 namespace isobit::codegen::dot {
 
+using language::NodeId;
+using language::TensorId;
+using language::VarId;
+
+struct Gemm;
 struct TemplateLaunch;
 
 struct Stream {

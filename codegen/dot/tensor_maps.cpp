@@ -46,9 +46,9 @@ std::optional<TensorMap> map_operand(const Gemm& gemm, const Operand& operand, V
   if (!gemm.is_aligned(operand)) return std::nullopt;
   const std::vector<NodeId> indices = program[operand.load].operands;
   const int box = 128 / gemm.element_bytes();
-  const auto k = gemm.folds()
-                     ? TensorMap::Axis{operand.k_axis, 0, 1, gemm.depth, box}
-                     : walk(program, operand.tensor, operand.k_axis, indices.back(), operand.k, box);
+  const auto k =
+      gemm.folds() ? TensorMap::Axis{operand.k_axis, 0, 1, gemm.depth, box}
+                   : walk(program, operand.tensor, operand.k_axis, indices.back(), operand.k, box);
   if (!k) return std::nullopt;
   return map_lines(gemm, operand.tensor, std::span(indices).first(indices.size() - 1), *k,
                    line_variable, group_axes, box_lines, program);

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "codegen/dot/streams.h"
+#include "codegen/dot/gemm.h"
 
 namespace isobit::codegen::dot {
 

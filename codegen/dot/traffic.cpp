@@ -15,10 +15,9 @@ Traffic::Traffic(const Gemm& gemm, std::span<const int64_t> dyn) {
   is_dense = gemm.grouping.is_dense();
   dots = gemm.dot_count();
   element_bytes = gemm.element_bytes();
-  const Streams streams(gemm);
-  weight_bytes = streams.all.empty() ? element_bytes : 0;
-  for (const Stream& stream : streams.all) weight_bytes += 1.0 * stream.bytes / stream.run;
-  weight_operations = formula_cost(gemm, streams);
+  weight_bytes = gemm.streams.all.empty() ? element_bytes : 0;
+  for (const Stream& stream : gemm.streams.all) weight_bytes += 1.0 * stream.bytes / stream.run;
+  weight_operations = formula_cost(gemm);
   processors = gemm.problem.target.processors;
 
   const double all = at_least_one(gemm.grouping.count);

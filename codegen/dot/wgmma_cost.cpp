@@ -135,8 +135,9 @@ class Model {
     const double epilogue = (kEpilogueTime + rows_ * lines_ * kResultTime) *
                             factor_if(knobs_.spool, kSpooled) *
                             factor_if(knobs_.quantize, kQuantized);
-    const double waits = steps_ * std::max(kMemoryLatency / (budget_.buffers - (gemm_.folds() ? knobs_.batch : 1)),
-                                           share_if(gemm_.folds(), kFoldTime / knobs_.batch));
+    const double waits =
+        steps_ * std::max(kMemoryLatency / (budget_.buffers - (gemm_.folds() ? knobs_.batch : 1)),
+                          share_if(gemm_.folds(), kFoldTime / knobs_.batch));
     const double products = overlapped(matrix_time(), cache);
     return overlapped(knobs_.turns ? overlapped(products, epilogue) : products + epilogue / blocks,
                       overlapped(waits, kScoutTime / span_) / blocks) *
@@ -150,7 +151,8 @@ class Model {
     const double gaps = share_if(budget_.buffers < kLongRing, kShortRing) +
                         share_if(knobs_.blocks > 1 && steps_ > kLongWalk, kTwoLongWalks);
     const double time =
-        traffic_.memory_time() * (gemm_.computes_weights() ? traffic_.short_windows(knobs_.depth) : 1) *
+        traffic_.memory_time() *
+        (gemm_.computes_weights() ? traffic_.short_windows(knobs_.depth) : 1) *
         (1 + kStreamGaps + kRereads * std::min(rereads, 1.0) + gathering * gathered() + gaps);
     if (rereads >= kFewRereads) return time * factor_if(knobs_.evict, kEvictedAndReread);
     if (traffic_.typical_rows() > kManyRows) return time * factor_if(knobs_.evict, kEvictedInVain);
@@ -180,7 +182,8 @@ bool is_sensible(const Needs& needs, const Traffic& traffic, const Knobs& knobs)
   if (knobs.consumers > 2 && !gemm.computes_weights()) return false;
   if (knobs.depth && !is_legal_depth(gemm, knobs.depth)) return false;
   if (knobs.spool > 32 || (knobs.spool && (!is_short || knobs.rows > 64))) return false;
-  if (knobs.batch > 1 && !gemm.computes_weights() && (!gemm.folds() || knobs.rows > 32)) return false;
+  if (knobs.batch > 1 && !gemm.computes_weights() && (!gemm.folds() || knobs.rows > 32))
+    return false;
   if (knobs.unit == 8 && knobs.rows <= 64) return false;
   if ((knobs.flip || knobs.turns) && traffic.typical_rows() < kManyRows) return false;
   if (knobs.box && traffic.rows <= 16) return false;

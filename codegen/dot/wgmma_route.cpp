@@ -104,10 +104,10 @@ TemplateLaunch describe_launch(const Needs& needs, const Knobs& knobs) {
     launch.part("WeightFeed", {"ComputedStrips", "feeds/computed_strips.cuh"});
     launch.constant("kBatch", knobs.batch);
     launch.flag("kBoxesCodes", needs.boxes_weights(knobs.depth));
-    const Stream& codes = needs.streams.all[0];
+    const Stream& codes = gemm.streams.all[0];
     launch.constant("kBoxStep", codes.window_bytes(knobs.depth) /
                                     size_of(gemm.program.tensors[codes.tensor].dtype));
-    needs.streams.describe(gemm, knobs.depth, launch);
+    gemm.streams.describe(gemm, knobs.depth, launch);
   } else if (needs.plain_loads) {
     launch.part("WeightFeed", {"PlainWeights", "feeds/plain.cuh"});
   } else {
@@ -185,9 +185,10 @@ class WgmmaRoute : public DotRoute<Knobs> {
     if (needs.boxes_weights(knobs.depth)) {
       const int lines = knobs.strip() / knobs.cluster;
       for (int dot = 0; dot < gemm.dot_count(); ++dot) {
-        maps.push_back(gemm.computes_weights()
-                           ? *map_stream(gemm, needs.streams.all[0], dot, knobs.depth, lines, program)
-                           : *map_weights(gemm, gemm.weights[dot], lines, program));
+        maps.push_back(
+            gemm.computes_weights()
+                ? *map_stream(gemm, gemm.streams.all[0], dot, knobs.depth, lines, program)
+                : *map_weights(gemm, gemm.weights[dot], lines, program));
       }
       const std::string first = source.arguments().tensor_map(0);
       const std::string last = source.arguments().tensor_map(gemm.dot_count() - 1);

@@ -25,7 +25,7 @@ constexpr int kFlippedRoom = 128;  // Bytes of staged results, for each row.
 bool can_copy_asynchronously(const Gemm& gemm) {
   language::Program copy = gemm.program;
   if (!gemm.input_is_aligned() || copy.constant(gemm.depth).value_or(0) <= 0) return false;
-  if (gemm.computes_weights()) return !Streams(gemm).all.empty();
+  if (gemm.computes_weights()) return !gemm.streams.all.empty();
   return std::ranges::all_of(gemm.weights, [&](const Operand& weights) {
     return map_weights(gemm, weights, 64, copy).has_value();
   });
@@ -54,17 +54,14 @@ const KnobTable<Knobs>& knob_table() {
 }
 
 Needs::Needs(const Gemm& gemm)
-    : gemm(gemm),
-      plain_loads(!can_copy_asynchronously(gemm)),
-      streams(gemm),
-      row_bytes(dot::row_bytes(gemm)) {
+    : gemm(gemm), plain_loads(!can_copy_asynchronously(gemm)), row_bytes(dot::row_bytes(gemm)) {
   Scaling scaling(gemm);
   can_box = !plain_loads && map_input(gemm, 64, scaling.program).has_value();
   for (const int depth : {64, 128, 256}) {
     const auto can_map = [&](int dot) {
-      return map_stream(gemm, streams.all[0], dot, depth, 64, scaling.program).has_value();
+      return map_stream(gemm, gemm.streams.all[0], dot, depth, 64, scaling.program).has_value();
     };
-    if (!streams.all.empty() && can_map(0) && can_map(gemm.dot_count() - 1)) {
+    if (!gemm.streams.all.empty() && can_map(0) && can_map(gemm.dot_count() - 1)) {
       boxed_depths.push_back(depth);
     }
   }
@@ -110,7 +107,7 @@ bool Budget::divide_memory(const Needs& needs, const Knobs& knobs) {
   int weights = lines * line;
   if (gemm.computes_weights()) {
     weights =
-        static_cast<int>(round_up(lines * needs.streams.line_bytes(knobs.depth), kSwizzleBytes));
+        static_cast<int>(round_up(lines * gemm.streams.line_bytes(knobs.depth), kSwizzleBytes));
   }
   if ((gemm.computes_weights() || knobs.turns) && gemm.output_is_aligned()) {
     const int staged_rows = kStagedRows / (gemm.computes_weights() ? knobs.slices : 1);

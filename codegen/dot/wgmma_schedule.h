@@ -4,7 +4,6 @@
 
 #include <vector>
 
-#include "codegen/dot/streams.h"
 #include "codegen/dot/traffic.h"
 #include "codegen/knobs.h"
 
@@ -49,7 +48,6 @@ struct Needs {
   const Gemm& gemm;
   bool plain_loads;  // No asynchronous copy can read its operands.
   bool can_box = false;
-  Streams streams;
   std::vector<int> boxed_depths;  // At which the copy engine can bring the first stream.
   int row_bytes;
   // Of a fold.

@@ -35,18 +35,22 @@ bool is_aligned(const Specialization& specialization) {
   return true;
 }
 
-std::optional<codegen::Schedule> legal_schedule(const codegen::Problem& problem,
-                                                const cache::TableEntry* entry) {
-  if (!entry) return std::nullopt;
+// Empty, and so legal for nothing, if there is no entry or its text is no schedule.
+codegen::Schedule schedule_of(const cache::TableEntry* entry) {
   try {
-    codegen::Schedule schedule = codegen::parse_schedule(entry->schedule);
-    if (codegen::is_legal(problem, schedule)) return schedule;
+    return entry ? codegen::parse_schedule(entry->schedule) : codegen::Schedule{};
   } catch (const Error& error) {
     log(LogLevel::Info, "{}", error.what());
+    return {};
   }
+}
+
+bool is_usable(const codegen::Problem& problem, const codegen::Schedule& schedule) {
+  if (schedule.empty()) return false;
+  if (codegen::is_legal(problem, schedule)) return true;
   log(LogLevel::Info, "{}: a table's '{}' isn't legal for this call", problem.plan.program.name,
-      entry->schedule);
-  return std::nullopt;
+      codegen::to_string(schedule));
+  return false;
 }
 
 // A neighbour's winner may be poor here, unless the tuner would have tried it here too.
@@ -62,15 +66,9 @@ bool is_worth_trying(const codegen::Problem& problem, const codegen::Schedule& s
 // An earlier release may have cut the kernel into other stages. If it had the same number of
 // products, those keep their schedules, and the stages between them get the default.
 std::optional<codegen::Schedule> carried_over(const codegen::Problem& problem,
-                                              const cache::TableEntry& entry,
+                                              codegen::Schedule products,
                                               std::span<const int64_t> dyn) {
   const std::vector<codegen::Stage>& stages = problem.plan.stages;
-  codegen::Schedule products;
-  try {
-    products = codegen::parse_schedule(entry.schedule);
-  } catch (const Error&) {
-    return std::nullopt;  // legal_schedule() has logged it.
-  }
   if (products.size() == stages.size()) return std::nullopt;
   std::erase_if(products, [](const auto& each) { return each.route == "map"; });
   if (products.empty() || std::ssize(products) != std::ranges::count(stages, codegen::Stage::Dot,
@@ -143,20 +141,21 @@ ScheduleChoice choose_schedule(const Specialization& specialization, std::span<c
   const std::vector<Source> sources = sources_for(key, problem.target, user, shipped);
   for (const Source& source : sources) {
     const cache::TableEntry* entry = source.table->find(source.key);
-    if (auto schedule = legal_schedule(problem, entry)) {
+    codegen::Schedule stored = schedule_of(entry);
+    if (is_usable(problem, stored)) {
       // A bundle also records the schedules of buckets that nobody has tuned.
       const bool exact = source.origin != "bundle" || entry->microseconds > 0;
-      return {std::move(*schedule), source.origin, exact, entry->microseconds};
+      return {std::move(stored), source.origin, exact, entry->microseconds};
     }
-    if (auto schedule = entry ? carried_over(problem, *entry, key.bucket) : std::nullopt) {
+    if (auto schedule = carried_over(problem, std::move(stored), key.bucket)) {
       return {std::move(*schedule), source.origin};
     }
   }
   for (const Source& source : sources) {
     for (const cache::TableEntry* entry : source.table->neighbours(source.key)) {
-      auto schedule = legal_schedule(problem, entry);
-      if (schedule && is_worth_trying(problem, *schedule, key.bucket)) {
-        return {std::move(*schedule), source.origin};
+      codegen::Schedule schedule = schedule_of(entry);
+      if (is_usable(problem, schedule) && is_worth_trying(problem, schedule, key.bucket)) {
+        return {std::move(schedule), source.origin};
       }
     }
   }

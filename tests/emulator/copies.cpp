@@ -38,7 +38,8 @@ std::vector<std::byte> read_box(const codegen::ResolvedTensorMap& map,
   return box;
 }
 
-void start_box(Block& block, size_t offset, const std::vector<std::byte>& box, bool is_swizzled, size_t barrier) {
+void start_box(Block& block, size_t offset, const std::vector<std::byte>& box, bool is_swizzled,
+               size_t barrier) {
   poison(block.shared.subspan(offset, box.size()));
   Cluster::current().defer([&block, offset, box, is_swizzled, barrier] {
     for (size_t piece = 0; piece < box.size(); piece += 16) {

@@ -104,7 +104,8 @@ TEST_F(Plans, ExpertsWorkInTheLatentChannelsAndTheSharedGateInAll) {
   const std::string config =
       config_with("qwen2_moe", R"("moe_latent_size": 16, "shared_expert_intermediate_size": 8)");
   EXPECT_THAT(names(config), ElementsAre("moe/E=16/F=bf16/H=16/I=32/S=2/T=1", StartsWith("route"),
-                                         "gemm/F=bf16/K=64/M=1/N=16", "silu_and_mul/D=8/F=bf16/T=1", HasSubstr("/H=64/")));
+                                         "gemm/F=bf16/K=64/M=1/N=16", "silu_and_mul/D=8/F=bf16/T=1",
+                                         HasSubstr("/H=64/")));
   EXPECT_THAT(plan(config).notes, ElementsAre(HasSubstr("16 channels stays with the framework")));
 }
 
@@ -129,13 +130,15 @@ TEST_F(Plans, TheNewestFamiliesGetTheirOwnExperts) {
             moe_source({.more = {{"gate_softcap", 4.0}, {"up_softcap", 25.0}}}));
   // The layers differ in their experts alone.
   EXPECT_THAT(names(config_with("step3p5", R"("swiglu_limits": [0, 7, 0.0])")),
-              ElementsAre(StartsWith("moe/"), StartsWith("route/"), StartsWith("gemm/"), StartsWith("fused_experts/")));
+              ElementsAre(StartsWith("moe/"), StartsWith("route/"), StartsWith("gemm/"),
+                          StartsWith("fused_experts/")));
 }
 
 TEST_F(Plans, SizesMayBeNestedOrDifferByLayer) {
   EXPECT_THAT(names(R"({"model_type": "dbrx", "d_model": 64, "ffn_config": {"moe_num_experts": 16,
                   "moe_top_k": 4, "ffn_hidden_size": 32, "ffn_act_fn": {"name": "silu"}}})"),
-              ElementsAre("moe/E=16/F=bf16/H=64/I=32/S=4/T=1", HasSubstr("RENORMALIZE=1"), StartsWith("gemm/")));
+              ElementsAre("moe/E=16/F=bf16/H=64/I=32/S=4/T=1", HasSubstr("RENORMALIZE=1"),
+                          StartsWith("gemm/")));
   const Model model = parse_model(fmt::format(
       R"({{"thinker_config": {{"text_config": {}}}, "talker_config": {{"text_config": {}}}}})",
       config_with("hunyuan", R"("num_shared_expert": [1, 2, 1])"),
@@ -160,7 +163,8 @@ TEST_F(Plans, AClassNamesTheFamilyWhereNoTypeDoes) {
 TEST_F(Plans, SharedExpertsMayBeSlotsAmongTheOthers) {
   const std::string config = config_with("glm4_moe", R"("n_shared_experts": 2)");
   EXPECT_THAT(names(config, {.settings = {"FUSE_SHARED=1"}}),
-              ElementsAre("moe/E=18/F=bf16/H=64/I=32/S=4/T=1", HasSubstr("/E=16/F=f32/G=1/K=2/"), StartsWith("gemm/")));
+              ElementsAre("moe/E=18/F=bf16/H=64/I=32/S=4/T=1", HasSubstr("/E=16/F=f32/G=1/K=2/"),
+                          StartsWith("gemm/")));
   EXPECT_THAT(names(config, {.expert_parallel = 2, .settings = {"FUSE_SHARED=1"}}),
               Contains(HasSubstr("/E=10/F=bf16/G=18/")));
   EXPECT_EQ(names(config, {.settings = {"FUSE_SHARED=0,1"}}).size(), 6);

@@ -40,7 +40,8 @@ class StripDot {
     wait_for_multiplies<0>();
 #pragma unroll
     for (int part = 0; part < Atom::kParts; ++part) Atom::template pin_sums<kWidth>(sums[part]);
-    if constexpr (!Config::Sink::kBorrowsBuffer && !Product::kComputesWeights) intake.release(previous);
+    if constexpr (!Config::Sink::kBorrowsBuffer && !Product::kComputesWeights)
+      intake.release(previous);
     return previous;
   }
 
@@ -70,8 +71,8 @@ class StripDot {
   }
 
   // The weights of Config::kBatch instructions on each part are computed while the batch before is
-  // multiplied. If any were still in use after a step, ptxas would keep registers for those of every
-  // width at once, run out, and make each instruction wait for the one before.
+  // multiplied. If any were still in use after a step, ptxas would keep registers for those of
+  // every width at once, run out, and make each instruction wait for the one before.
   template <int kWidth>
   DEVICE static void compute_step(const Product& product, const Atom& atom, const Tile& tile,
                                   Intake<Config>& intake, int step, typename Atom::Sums& sums) {

@@ -44,8 +44,8 @@ class Boxes {
 #pragma unroll
       for (int panel = 0; panel < Layout::kPanels; ++panel) {
         copy_box<kBlocks>(Layout::place(buffer.weights, panel, dot, line), product.weight_map(dot),
-                          Layout::start(step, panel),
-                          column + line, group, full, cache_policy(Config::kEvictsWeights));
+                          Layout::start(step, panel), column + line, group, full,
+                          cache_policy(Config::kEvictsWeights));
       }
     }
   }

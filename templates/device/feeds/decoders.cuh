@@ -38,7 +38,8 @@ struct NoDecoder {
   }
 };
 
-// From 128 on, or 1,024 in f16, a float's low bits count whole numbers. Each code is kBias too great.
+// From 128 on, or 1,024 in f16, a float's low bits count whole numbers. Each code is kBias too
+// great.
 template <typename Config, int kBias>
 struct WholeNumbers : NoDecoder<Config> {
   using NoDecoder<Config>::kFormat;
@@ -149,7 +150,8 @@ struct PackedBf16 : NoDecoder<Config> {
       }
       runs |= own << k / 8;
     }
-    return Config::kDepth < kHeaderElements ? runs >> line.first % kHeaderElements / 8 & 0xff : runs;
+    return Config::kDepth < kHeaderElements ? runs >> line.first % kHeaderElements / 8 & 0xff
+                                            : runs;
   }
 
   template <typename Line>

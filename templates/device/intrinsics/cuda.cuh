@@ -96,7 +96,8 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 order) { return __byte_perm(low, hi
 
 // In this form, an instruction on pairs can do it as it reads its operand.
 DEVICE u32 high_half_twice(u32 word) {
-  asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %0;\nmov.b32 %0, {high, high};\n}" : "+r"(word));
+  asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %0;\nmov.b32 %0, {high, high};\n}"
+      : "+r"(word));
   return word;
 }
 

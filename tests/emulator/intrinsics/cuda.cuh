@@ -22,7 +22,8 @@ DEVICE u32 fused_pairs(u32 a, u32 b, u32 c) {
 
 DEVICE u32 or_of_lanes(u32 bits) {
   if (lanes_where(bits != 0) == 0) return 0;
-  for (int other = 1; other < kWave; other *= 2) bits |= shuffle(bits, thread_index() % kWave ^ other);
+  for (int other = 1; other < kWave; other *= 2)
+    bits |= shuffle(bits, thread_index() % kWave ^ other);
   return bits;
 }
 
