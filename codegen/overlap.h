@@ -2,11 +2,12 @@
 //
 // From sm_90 a launch may begin while its predecessor drains. As a rule, a step waits for its
 // predecessor before it touches memory, and only then lets its successor start. So when a step
-// begins, all but its predecessor have ended. There are two exceptions:
+// begins, all but its predecessor have ended. There are three exceptions:
 //
 // - A product may *start early*: it finds its tiles and reads weights before it waits.
 // - A map between two products *releases first*: it lets the second product start before it waits
 //   for the first. That product must then count both steps before it as its predecessor.
+// - The launch that joins attention's segments finds its rows before it waits for the main loop.
 #pragma once
 
 #include <span>

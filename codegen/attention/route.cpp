@@ -112,10 +112,11 @@ double estimate_time(const Problem& problem, const Tiles& tiles, const Knobs& kn
   };
   const double tokens = size(tiles.extent(tiles.a.token));
   const double sequences = std::min(size(tiles.sequences()), tokens);
-  const double run = tokens / sequences;
-  const double count =
-      sequences * std::ceil(run / tiles.tokens) * static_cast<double>(tiles.groups);
-  const double segments = run > kWaveRows ? 4 : std::clamp(256 / sequences, 4.0, 32.0);
+  // As in a server, the tokens beyond one for each sequence belong to a few prompts.
+  const double runs = sequences + std::floor((tokens - sequences) / tiles.tokens);
+  const double count = runs * static_cast<double>(tiles.groups);
+  const double segments =
+      tokens > kWaveRows * sequences ? 4 : std::clamp(256 / sequences, 4.0, 32.0);
   const double parts = std::min<double>(knobs.spread, segments);
 
   const double resident = knobs.wgmma ? 1
@@ -123,13 +124,15 @@ double estimate_time(const Problem& problem, const Tiles& tiles, const Knobs& kn
                                                    1, 8 / knobs.waves);
   const double each = std::ceil(count * parts / problem.target.processors);
   const double together = std::min(each, resident);
-  const double busy = std::ceil(std::min<double>(run, tiles.tokens) * tiles.heads / kWaveRows);
+  const double busy = std::ceil(tokens / runs * tiles.heads / kWaveRows);
   const double elements = Attention::kBlockKeys * (tiles.a.key.width + tiles.a.value.width);
-  const double memory =
-      together * 2 * elements / (run > tiles.tokens ? dot::kCacheBytes : dot::kMemoryBytes);
+  const double rate = 1 / std::lerp(1 / dot::kCacheBytes, 1 / dot::kMemoryBytes, sequences / runs);
+  const double memory = together * 2 * elements / rate;
   const double arithmetic = std::max(1.0, together * busy / 4) * elements / wave_elements;
-  const double block =
-      std::hypot(memory, arithmetic, 2 * dot::kMemoryLatency / (knobs.buffers - 1));
+  const double latency = 2 * dot::kMemoryLatency / (knobs.buffers - 1);
+  // Waves that copy their own keys overlap these only by chance.
+  const double block = knobs.wgmma ? std::max(memory, arithmetic) + latency / 16
+                                   : std::hypot(memory, arithmetic, latency);
   const double blocks = segments / parts * static_cast<double>(tiles.a.segment_blocks);
   // The pipeline starts a tile while it works on the one before.
   const double starts = knobs.wgmma ? 1 + (each - 1) / 3 : each / together;

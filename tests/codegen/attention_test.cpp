@@ -24,6 +24,7 @@ struct Batch {
       .exponent = 0};
 
   int pages = 48;
+  int tokens = 16;
 
   Batch with(std::string_view settings) const {
     return {source + fmt::format("kernel attention = attention({})", settings), sizes, options};
@@ -45,7 +46,8 @@ struct Batch {
     const auto device = emulated_device(target);
     TrialOptions own = options;
     own.unit = device->target().unit;
-    const Trial trial(source, fmt::format("{} T=16 B=4 P=42 PAGE=24 W={}", sizes, pages), own);
+    const Trial trial(source, fmt::format("{} T={} B=4 P=42 PAGE=24 W={}", sizes, tokens, pages),
+                      own);
     const codegen::Problem problem = trial.problem(device->target());
     codegen::Schedule schedule = codegen::default_schedule(problem, trial.dyn());
     ASSERT_EQ(schedule.back().route, "attention");
@@ -71,6 +73,16 @@ TEST(EmulatedAttention, SchedulesOfWgmma) {
   Batch batch = Batch().with("window = 2, precise = true").sized("F=f16 N=2 KV=1 D=64");
   batch.options.special_floats = true;
   batch.check("sm_90a", "waves=4 listed=1 spread=2 buffers=4 wgmma=1");
+}
+
+// Runs are longer than a wave, and start both within a tile and at its edge. A window's two ends
+// have open blocks between them.
+TEST(EmulatedAttention, LongRunsInThePipeline) {
+  Batch batch = Batch().with("window = 330, sinks = true").sized("F=bf16 N=1 KV=1 D=64");
+  batch.tokens = 270;
+  batch.options.integers = {{"kv_lengths", {45, 700, 1, 140}},
+                            {"query_starts", {0, 45, 128, 129, 269}}};
+  batch.check("sm_90a", "waves=8 listed=1 buffers=6 wgmma=1 turns=1");
 }
 
 TEST(EmulatedAttention, SchedulesOfMfma) {

@@ -26,25 +26,55 @@ template <typename Config>
 struct JoinSegments {
   using Product = ProductOf<Config>;
 
+  static constexpr int kBatch = 8;  // Slots that are loaded while as many are joined.
+
+  struct Batch {
+    // Slots past `count` repeat the last.
+    DEVICE Batch(const float* slots, int first, int count) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float* slot = slots + minimum(first + i, count - 1) * Slots<Config>::kFloats;
+        peaks[i] = slot[0];
+        masses[i] = slot[1];
+        parts[i] = slot[Config::kSlotHeader + thread_index()];
+      }
+    }
+
+    float peaks[kBatch];
+    float masses[kBatch];
+    float parts[kBatch];
+  };
+
   DEVICE static void run(const Product& product) {
-    take_turn();
-    if (product.is_spread()[block_index()] == 0) return;
     const int token = block_index() / Product::kHeads;
     const int head = block_index() % Product::kHeads;
     const int column = thread_index();
+    // The launch before is the main loop, which writes nothing that a row is made of.
     const typename Product::Row row = product.row(token, head);
     const Range segments = product.segments(row);
+    const int count = int(segments.length());
     const float* slots = Slots<Config>::first_of(product, token, head);
+    take_turn();
+    if (product.is_spread()[block_index()] == 0) return;
 
     typename Product::Totals totals = product.first_totals(row);
     float total = product.first_total(row, column);
-#pragma unroll 8
-    for (int i = 0; i < int(segments.length()); ++i) {
-      const float* slot = slots + i * Slots<Config>::kFloats;
-      const i64 segment = segments.first + i;
-      total = product.next_total(row, segment, totals, slot[0], slot[1], column, total,
-                                 slot[Config::kSlotHeader + column]);
-      totals = product.next_totals(row, segment, totals, slot[0], slot[1]);
+    Batch next(slots, 0, maximum(count, 1));
+#pragma unroll 1
+    for (int first = 0; first < count; first += kBatch) {
+      const Batch batch = next;
+      next = Batch(slots, first + kBatch, count);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const i64 segment = segments.first + first + i;
+        const float next_total = product.next_total(row, segment, totals, batch.peaks[i],
+                                                    batch.masses[i], column, total, batch.parts[i]);
+        const typename Product::Totals next_totals =
+            product.next_totals(row, segment, totals, batch.peaks[i], batch.masses[i]);
+        const bool exists = first + i < count;
+        total = exists ? next_total : total;
+        totals = exists ? next_totals : totals;
+      }
     }
     *product.output(token, head, column) = product.finish(row, totals, column, total);
   }
