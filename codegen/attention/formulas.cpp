@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
+#include <optional>
 #include <set>
 
 namespace isobit::codegen::attention {
@@ -30,6 +32,31 @@ bool is_on_grid(const language::Program& program, language::NodeId power) {
   return offset.op == Op::Const &&
          std::abs(std::bit_cast<float>(static_cast<uint32_t>(offset.value))) >=
              kFirstCoarse + kReach;
+}
+
+// Whether `root` depends on any of `targets` other than through `cut`.
+bool bypasses(const language::Program& program, language::NodeId root, language::NodeId cut,
+              std::initializer_list<language::NodeId> targets) {
+  std::set<language::NodeId, std::greater<>> parts{root};
+  for (const language::NodeId id : parts) {
+    if (id == cut) continue;
+    if (std::ranges::count(targets, id) > 0) return true;
+    parts.insert(program[id].operands.begin(), program[id].operands.end());
+  }
+  return false;
+}
+
+// The difference of the old and the new peak, if the factor needs no more of the block than that
+// and the weights need only the new peak. A block that leaves the peak at rest then costs less.
+std::optional<language::NodeId> peak_step(const language::Program& program, const Attention& a) {
+  if (bypasses(program, a.weight, a.peak.next, {a.best, a.peak.node})) return std::nullopt;
+  for (const language::NodeId id : language::reachable(program, {&a.kept, 1})) {
+    if (program[id].op == Op::Sub &&
+        std::ranges::is_permutation(program[id].operands, std::array{a.peak.node, a.peak.next}) &&
+        !bypasses(program, a.kept, id, {a.best, a.peak.node}))
+      return id;
+  }
+  return std::nullopt;
 }
 
 Attention::Line query_line(const language::Program& program, const Attention& a) {
@@ -167,9 +194,17 @@ void Formulas::add_softmax() {
   add("float first_peak(const Row& row)", body(), a_.peak.start);
   add("float raise(const Row& row, float peak, float best)", body(), a_.peak.next);
   add("float kept(const Row& row, float peak, float best)", body(), a_.kept);
+  const std::optional<NodeId> step = peak_step(program_, a_);
+  add_constant("bool", "kMayRest", fmt::to_string(step.has_value()));
+  if (step) {
+    add("float kept_at_rest(const Row& row)", with(*step, "0.0f"), a_.kept);
+  } else {
+    members_ += body().method("float kept_at_rest(const Row& row)", "0.0f");
+  }
 
   // It is left unrounded, for the loop rounds two at once.
   Body code = with(a_.score, "score");
+  if (step) code.define(a_.peak.next, "raised");
   const language::Node& weight = program_[a_.weight];
   std::string result;
   if (weight.op == Op::Exp2) {
@@ -182,7 +217,8 @@ void Formulas::add_softmax() {
   } else {
     result = fmt::format("widen_{}({})", name_of(a_.dtype), value(code, a_.weight));
   }
-  members_ += code.method(of_key("float weight", ", float score, float peak, float best"), result);
+  members_ += code.method(
+      of_key("float weight", ", float score, float peak, float best, float raised"), result);
 }
 
 void Formulas::add_totals() {
@@ -225,9 +261,14 @@ void Formulas::add_totals() {
           .pointer;
   members_ += code.method("Output* output(i64 token, i64 head, i64 column)", place);
   const Layout& layout = problem_.layouts[store_.tensor];
-  add_constant(
-      "bool", "kStoresPieces",
-      size_of(dtype) == 2 && layout.unit_stride && layout.alignment == 16 ? "true" : "false");
+  const language::Node& result = program_[store_.value];
+  const bool stores_pieces =
+      result.op == Op::Narrow && dtype == a_.dtype && layout.unit_stride && layout.alignment == 16;
+  add_constant("bool", "kStoresPieces", fmt::to_string(stores_pieces));
+  if (stores_pieces) {
+    add("float unrounded(const Row& row, const Totals& totals, i64 column, float total)",
+        with_totals(), result.operands[0]);
+  }
 }
 
 void Formulas::add_rows() {

@@ -25,6 +25,7 @@ struct Knobs {
   int buffers = 2;  // Blocks of keys or of values that shared memory holds.
   int wgmma = 0;    // Four waves take each product together, and four more supply them.
   int turns = 0;    // Two such fours start their products by turns.
+  int ahead = 0;    // They find a block's weights during the next one's scores.
 };
 
 const KnobTable<Knobs> kAttentionKnobs("attention",
@@ -33,7 +34,8 @@ const KnobTable<Knobs> kAttentionKnobs("attention",
                                         {"spread", &Knobs::spread, {1, 2, 4, 8, 16, 32, 64, 128}},
                                         {"buffers", &Knobs::buffers, {2, 3, 4, 6, 8, 10, 12}},
                                         {"wgmma", &Knobs::wgmma, {0, 1}, true},
-                                        {"turns", &Knobs::turns, {0, 1}, true}});
+                                        {"turns", &Knobs::turns, {0, 1}, true},
+                                        {"ahead", &Knobs::ahead, {0, 1}, true}});
 
 constexpr int kWaveRows = 16;
 constexpr int kTeamWaves = 4;
@@ -68,6 +70,7 @@ struct Tiles {
         shared_bytes <= problem.target.shared_bytes &&
         (!is_amd || (knobs.buffers == 2 && knobs.waves <= 4)) &&
         (!knobs.turns || (knobs.wgmma && knobs.waves == 2 * kTeamWaves)) &&
+        (!knobs.ahead || knobs.wgmma) &&
         (!knobs.wgmma || (problem.target.unit == MatrixUnit::Hopper && knobs.waves >= kTeamWaves &&
                           knobs.buffers >= 4 && knobs.buffers % 2 == 0 && !stashes_queries &&
                           has_aligned_lines(problem, a)));
@@ -104,9 +107,9 @@ struct Tiles {
 double estimate_time(const Problem& problem, const Tiles& tiles, const Knobs& knobs,
                      std::span<const int64_t> dyn) {
   constexpr double kLaunch = 2;
-  constexpr double kTileStart = 3 * dot::kMemoryLatency;
+  constexpr double kTileStart = 5;
   // Of keys and values, that one wave takes in a microsecond.
-  const double wave_elements = knobs.wgmma ? 36'000 : 14'000;
+  const double wave_elements = knobs.wgmma ? 24'000 : 14'000;
   const auto size = [&](NodeId extent) {
     return std::max(1.0, static_cast<double>(tiles.program.evaluate(extent, dyn)));
   };
@@ -131,14 +134,15 @@ double estimate_time(const Problem& problem, const Tiles& tiles, const Knobs& kn
   const double arithmetic = std::max(1.0, together * busy / 4) * elements / wave_elements;
   const double latency = 2 * dot::kMemoryLatency / (knobs.buffers - 1);
   // Waves that copy their own keys overlap these only by chance.
-  const double block = knobs.wgmma ? std::max(memory, arithmetic) + latency / 16
+  const double block = knobs.wgmma ? std::max(memory, arithmetic) + latency / 16 +
+                                         0.01 * std::max(knobs.buffers - 8, 0)
                                    : std::hypot(memory, arithmetic, latency);
   const double blocks = segments / parts * static_cast<double>(tiles.a.segment_blocks);
-  // The pipeline starts a tile while it works on the one before.
-  const double starts = knobs.wgmma ? 1 + (each - 1) / 3 : each / together;
+  // Another loop's resident blocks hide one another's starts.
+  const double starts = each / together;
   return starts * kTileStart + each / together * blocks * block +
          kLaunch * (knobs.listed + (knobs.spread > 1)) + knobs.spread / parts + 0.1 * knobs.waves +
-         0.01 * knobs.turns;
+         0.01 * (knobs.turns - knobs.ahead);
 }
 
 class AttentionRoute : public Route {
@@ -234,6 +238,7 @@ class AttentionRoute : public Route {
     launch.constant("kSpread", knobs.spread);
     launch.constant("kBuffers", knobs.buffers);
     launch.flag("kTakesTurns", knobs.turns != 0);
+    launch.flag("kLooksAhead", knobs.ahead != 0);
     launch.flag("kListed", knobs.listed != 0);
     launch.flag("kStashesTotals", tiles.stashes_totals);
     launch.flag("kStashesQueries", tiles.stashes_queries);

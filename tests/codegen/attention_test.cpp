@@ -68,7 +68,7 @@ TEST(EmulatedAttention, SchedulesOfMma) {
 TEST(EmulatedAttention, SchedulesOfWgmma) {
   Batch()
       .sized("F=bf16 N=8 KV=1 D=128")
-      .check("sm_90a", "waves=8 listed=1 buffers=10 wgmma=1 turns=1");
+      .check("sm_90a", "waves=8 listed=1 buffers=10 wgmma=1 turns=1 ahead=1");
   Batch().check("sm_90a", "waves=4 spread=4 buffers=6 wgmma=1");
   Batch batch = Batch().with("window = 2, precise = true").sized("F=f16 N=2 KV=1 D=64");
   batch.options.special_floats = true;

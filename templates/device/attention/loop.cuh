@@ -60,6 +60,7 @@ class AttentionLoop {
       for (int square = 0; square < kBlockKeys / 16; ++square)
         Atom::multiply(scores[square], query, Atom::read_keys(keys, square * 16, k * 16));
     }
+    softmax.meet(scores, block, is_open);
     softmax.weigh(scores, block, is_open);
   }
 
@@ -97,7 +98,7 @@ class AttentionLoop {
       }
       if (has_rows) sink.take(segment, softmax);
     }
-    if (has_rows) sink.store();
+    if (has_rows) sink.finish();
     // The next tile will fill the ring.
     block_barrier();
   }

@@ -1,7 +1,8 @@
 // The main loop of attention by wgmma. Blocks are persistent. The last warpgroup of each supplies
-// the others, which have 64 rows each. Between open blocks, the softmax of one runs while the
-// matrix unit adds the values of the one before. With Config::kTakesTurns two warpgroups start
-// their products by turns, so that one's softmax also falls under the other's products.
+// the others, which have 64 rows each. Between open blocks, the search for one's best score runs
+// while the values of the one before are added. With Config::kLooksAhead, its weights are also
+// found while the next one's scores are. With Config::kTakesTurns, two warpgroups start their
+// products strictly by turns.
 #pragma once
 
 #include "attention/supply.cuh"
@@ -113,21 +114,22 @@ class AttentionPipeline {
     release_pair(slot);
 
     const Range segments = share.segments.of_first_lane();
+    const Range blocks = share.blocks.of_first_lane();
+    const Range open = share.open.of_first_lane();
 #pragma unroll 1
     for (i64 segment = segments.first; segment < segments.last; ++segment) {
       Softmax<Config> softmax(product_, rows);
-      Range own = share.blocks.overlap(Range{segment, segment + 1}.scaled(Product::kSegmentBlocks))
-                      .of_first_lane();
+      Range own = blocks.overlap(Range{segment, segment + 1}.scaled(Product::kSegmentBlocks));
 #pragma unroll 1
       while (!own.is_empty()) {
-        const i64 end = share.open.has(own.first) ? minimum(own.last, share.open.last) : own.first;
-        const int open = shuffle(int(minimum(end - own.first, i64(1) << 30)), 0);
-        add_blocks(softmax, queries, own.first, open);
-        own.first += maximum(open, 1);
+        const i64 end = open.has(own.first) ? minimum(own.last, open.last) : own.first;
+        const int count = int(minimum(end - own.first, i64(1) << 30));
+        add_blocks(softmax, queries, own.first, count);
+        own.first += maximum(count, 1);
       }
       sink.take(segment, softmax);
     }
-    sink.store();
+    sink.finish();
   }
 
   // From `block` on, this many open ones, or else one that has a mask.
@@ -138,30 +140,33 @@ class AttentionPipeline {
     const bool needs_care = open == 0 && has_non_finite(slot);
     wait_for_multiplies<0>();
     Products::pin_scores(scores);
-    softmax.weigh(scores, block, open > 0);
+    softmax.meet(scores, block, open > 0);
 
 #pragma unroll 1
-    for (int done = 1; done < open; ++done) {
+    for (int done = 1; done < open; ++done, ++block) {
+      Scores held;
+#pragma unroll
+      for (int square = 0; square < kBlockKeys / 16; ++square) held[square] = scores[square];
+      if constexpr (!Config::kLooksAhead) softmax.template find_weights<false>(held, block);
       const int next = next_pair();
       if (takes_turns_) wait_for_phase(&shared_.turns[team()], (turns_++ + team() + 1) % 2);
       Products::start_scores(scores, queries, lines(next, 0));
+      if constexpr (Config::kLooksAhead) softmax.template find_weights<false>(held, block);
       Products::start_values(softmax, lines(slot, 1), shared_.ones);
       if (takes_turns_) release(&shared_.turns[1 - team()]);
       wait_for_multiplies<1>();
       Products::pin_scores(scores);
-      softmax.template find_weights<false>(scores, block + done);
-      Products::pin_scores(scores);
-      // The assembler would lift a wait above the softmax, if no branch lay between them.
-      if (softmax.needs_scaling()) {
+      // The assembler would lift a wait above the search, if no branch lay between them.
+      if (softmax.template find_bests<false>(scores, block + 1)) {
         Products::end_values(softmax);
-        softmax.scale();
+        softmax.move_peaks();
       }
       Products::end_values(softmax);
       release_pair(slot);
       slot = next;
-      softmax.round_weights(scores);
     }
 
+    softmax.weigh(scores, block, open > 0);
     if (needs_care) {
       softmax.add_with_care(lines(slot, 1));
     } else {

@@ -23,82 +23,91 @@ class Softmax {
 
   DEVICE Softmax(const Product& product, const Row (&rows)[kOwnRows])
       : product_(product), rows_(rows) {
+    bool decays = false;
 #pragma unroll
-    for (int row = 0; row < kOwnRows; ++row) peaks[row] = product.first_peak(rows[row]);
+    for (int row = 0; row < kOwnRows; ++row) {
+      peaks[row] = product.first_peak(rows[row]);
+      decays |= product.kept_at_rest(rows[row]) != 1.0f;
+    }
+    may_rest_ = Product::kMayRest && lanes_where(decays) == 0;
   }
 
-  // Finds a block's weights, and scales what went before to match them.
+  // A block's first two steps: it moves the peaks, and scales what went before to match them.
+  DEVICE void meet(Scores& scores, i64 block, bool is_open) {
+    if (is_open ? find_bests<false>(scores, block) : find_bests<true>(scores, block)) move_peaks();
+  }
+
   DEVICE void weigh(Scores& scores, i64 block, bool is_open) {
     if (is_open) {
       find_weights<false>(scores, block);
-      round_weights(scores);
     } else {
       find_weights<true>(scores, block);
-      round_weights(scores);
     }
-    if (needs_scaling()) scale();
   }
 
-  // The steps of weigh(). The first leaves its results in `scores`, and touches nothing that
-  // the block before may still be using. A row that takes no turn keeps all that it has.
+  // This touches nothing that the block before may still be using, and tells whether move_peaks()
+  // is needed. A row's best is one of its lanes' bests, so if none of those would move its peak,
+  // they needn't be compared.
   template <bool kMasks>
-  DEVICE void find_weights(Scores& scores, i64 block) {
+  DEVICE bool find_bests(Scores& scores, i64 block) {
+    bool moves = !may_rest_;
     if (kMasks) seen_ = 0;
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {
       const Row& own_row = rows_[row];
-      const bool takes_turn = !kMasks || RowTile<Config>::blocks_of(product_, own_row).has(block);
-      const u32 seen = !kMasks ? 0xffff : takes_turn ? seen_by(own_row, block) : 0;
+      takes_turn_[row] = !kMasks || RowTile<Config>::blocks_of(product_, own_row).has(block);
+      const u32 seen = !kMasks ? 0xffff : takes_turn_[row] ? seen_by(own_row, block) : 0;
       if (kMasks) seen_ |= seen << 16 * row;
-      const float none = float_of(0xff800000);
-      float best = none;
+      float bests[2];  // Two chains are shorter than one.
 #pragma unroll
       for (int own = 0; own < 16; ++own) {
         float& score = scores[own / 4].at(row, own % 4);
         score = product_.score(own_row, block, member(own), Atom::whole(score));
-        const float rank =
-            seen >> own & 1 ? product_.rank(own_row, block, member(own), score) : none;
-        best = own == 0 ? rank : maximum(best, rank);
+        const float rank = seen >> own & 1 ? product_.rank(own_row, block, member(own), score)
+                                           : float_of(0xff800000);
+        bests[own % 2] = own < 2 ? rank : maximum(bests[own % 2], rank);
       }
+      bests_[row] = maximum(bests[0], bests[1]);
+      const float peak = old_peaks_[row] = peaks[row];
+      moves |= bits_of(product_.raise(own_row, peak, bests_[row])) != bits_of(peak);
+      moves |= peak - peak != 0.0f;
+    }
+    return lanes_where(moves) != 0;
+  }
+
+  // A row that takes no turn in this block keeps all that it has.
+  DEVICE void move_peaks() {
 #pragma unroll
-      for (int mask = 1; mask < kWave; mask *= 2) {
-        if (mask & Atom::kPartners)
-          best = maximum(best, float_of(shuffle(bits_of(best), lane_index() ^ mask)));
-      }
+    for (int mask = 1; mask < kWave; mask *= 2) {
+      if (!(mask & Atom::kPartners)) continue;
 #pragma unroll
-      for (int own = 0; own < 16; ++own) {
-        float& score = scores[own / 4].at(row, own % 4);
-        const float weight = product_.weight(own_row, block, member(own), score, peaks[row], best);
-        score = seen >> own & 1 ? weight : 0.0f;
-      }
-      kept_[row] = takes_turn ? product_.kept(own_row, peaks[row], best) : 1.0f;
-      if (takes_turn) peaks[row] = product_.raise(own_row, peaks[row], best);
+      for (float& best : bests_)
+        best = maximum(best, float_of(shuffle(bits_of(best), lane_index() ^ mask)));
+    }
+#pragma unroll
+    for (int row = 0; row < kOwnRows; ++row) {
+      const float factor = product_.kept(rows_[row], peaks[row], bests_[row]);
+      const float kept = takes_turn_[row] ? factor : 1.0f;
+      if (takes_turn_[row]) peaks[row] = product_.raise(rows_[row], peaks[row], bests_[row]);
+      masses.at(row, 0) *= kept;
+#pragma unroll
+      for (int own = 0; own < 4 * kSquares; ++own) parts[own / 4].at(row, own % 4) *= kept;
     }
   }
 
-  DEVICE void round_weights(Scores& scores) {
+  template <bool kMasks>
+  DEVICE void find_weights(Scores& scores, i64 block) {
 #pragma unroll
     for (int i = 0; i < 16 * kOwnRows; i += 2) {
       const int row = i / 16;
-      Sums& square = scores[i % 16 / 4];
+      const auto weight = [&](int own) {
+        const float value =
+            product_.weight(rows_[row], block, member(own), scores[own / 4].at(row, own % 4),
+                            old_peaks_[row], bests_[row], peaks[row]);
+        return !kMasks || seen_ >> (16 * row + own) & 1 ? value : 0.0f;
+      };
       weights[i % 16 / 4].pair(row, i % 4 / 2) =
-          round_pair<Product::kFormat>(square.at(row, i % 4), square.at(row, i % 4 + 1));
-    }
-  }
-
-  DEVICE bool needs_scaling() const {
-    bool changes = false;
-#pragma unroll
-    for (int row = 0; row < kOwnRows; ++row) changes |= kept_[row] != 1.0f;
-    return lanes_where(changes) != 0;
-  }
-
-  DEVICE void scale() {
-#pragma unroll
-    for (int row = 0; row < kOwnRows; ++row) {
-      masses.at(row, 0) *= kept_[row];
-#pragma unroll
-      for (int own = 0; own < 4 * kSquares; ++own) parts[own / 4].at(row, own % 4) *= kept_[row];
+          round_pair<Product::kFormat>(weight(i % 16), weight(i % 16 + 1));
     }
   }
 
@@ -203,6 +212,9 @@ class Softmax {
 
   const Product& product_;
   const Row (&rows_)[kOwnRows];
-  float kept_[kOwnRows];
+  bool may_rest_;  // Whether a block that moves no finite peak scales nothing.
+  float old_peaks_[kOwnRows];
+  float bests_[kOwnRows];
+  bool takes_turn_[kOwnRows];
   u32 seen_ = 0;  // Of the last block that had a mask: seen_by() for each of the lane's rows.
 };

@@ -11,121 +11,142 @@ class TotalsSink {
   using Product = ProductOf<Config>;
   using Row = typename Product::Row;
   using Atom = typename Config::Atom;
-  using Sums = typename Atom::Sums;
   static constexpr int kOwnRows = Atom::kOwnRows;
   static constexpr int kSquares = Softmax<Config>::kSquares;
 
+  // A lane's columns of one row of a square. Neighbouring lanes' fall in different banks.
+  struct alignas(16) Four {
+    float values[4];
+  };
+
  public:
-  using Columns = Stash<Sums, kSquares, Config::kWaves * kWave, Config::kStashesTotals>;
+  using Columns = Stash<Four, kOwnRows * kSquares, Config::kWaves * kWave, Config::kStashesTotals>;
 
   DEVICE TotalsSink(const Product& product, const Share<Config>& tile, const Row (&rows)[kOwnRows],
                     void* room)
       : product_(product), tile_(tile), rows_(rows), columns_(room) {
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) totals_[row] = product.first_totals(rows[row]);
-#pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
-      Sums sums;
-#pragma unroll
-      for (int own = 0; own < 4 * kOwnRows; ++own) {
-        sums.at(own / 4, own % 4) = product.first_total(rows[own / 4], column(square, own % 4));
-      }
-      columns_[square] = sums;
-    }
   }
 
   // In the tile, of one of the lane's rows.
   DEVICE static int place(int row) { return thread_index() / kWave * 16 + Atom::row(row); }
 
   DEVICE void take(i64 segment, Softmax<Config>& softmax) {
-    if constexpr (Config::kSpread > 1) {
-      if (tile_.is_spread) return leave(segment, softmax);
-    }
-    join(segment, softmax);
-  }
-
-  DEVICE void store() {
-    if (Config::kSpread > 1 && tile_.is_spread) return;
+    const bool is_spread = Config::kSpread > 1 && shuffle(tile_.is_spread, 0) != 0;
+    const bool is_first = lanes_where(segment == tile_.segments.first) != 0;
+    const bool is_last = lanes_where(segment + 1 == tile_.segments.last) != 0;
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {
-      const bool exists = place(row) < tile_.rows;
-      const int token = tile_.token(place(row));
-      const int head = tile_.head(place(row));
-      if constexpr (Product::kStoresPieces) {
-        // A row's four lanes trade their results, until each has eight neighbours.
+      if (lanes_where(place(row) < tile_.rows) == 0) break;
+      if (is_spread) {
+        leave(row, segment, softmax);
+      } else {
+        join(row, segment, softmax, is_first, is_last);
+      }
+    }
+  }
+
+  // The last segment has stored the results, unless there was none.
+  DEVICE void finish() const {
+    if (!tile_.segments.is_empty()) return;
 #pragma unroll
-        for (int square = 0; square < kSquares; square += 2) {
-          Piece piece;
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const int own = square * 4 + 2 * i;
-            piece.words[i] = result(row, own) | u32(result(row, own + 1)) << 16;
-          }
-          const int first = square * 16 + Atom::gather_piece(piece);
-          if (exists) *reinterpret_cast<Piece*>(product_.output(token, head, first)) = piece;
-        }
-      } else if (exists) {
-#pragma unroll
-        for (int own = 0; own < 4 * kSquares; ++own)
-          *product_.output(token, head, column(own / 4, own % 4)) = result(row, own);
+    for (int row = 0; row < kOwnRows; ++row) {
+      if (place(row) >= tile_.rows) continue;
+#pragma unroll 1
+      for (int own = 0; own < 4 * kSquares; ++own) {
+        const int at = column(own / 4, own % 4);
+        *output(row, at) =
+            product_.finish(rows_[row], totals_[row], at, product_.first_total(rows_[row], at));
       }
     }
   }
 
  private:
-  DEVICE typename Product::Output result(int row, int own) {
-    return product_.finish(rows_[row], totals_[row], column(own / 4, own % 4),
-                           columns_[own / 4].at(row, own % 4));
+  DEVICE static int column(int square, int own) { return square * 16 + Atom::column(own); }
+
+  DEVICE typename Product::Output* output(int row, int column) const {
+    return product_.output(tile_.token(place(row)), tile_.head(place(row)), column);
   }
 
-  DEVICE void join(i64 segment, Softmax<Config>& softmax) {
-    bool takes_turn[kOwnRows];
+  DEVICE void join(int row, i64 segment, Softmax<Config>& softmax, bool is_first, bool is_last) {
+    const Row& own_row = rows_[row];
+    Four totals[kSquares];
 #pragma unroll
-    for (int row = 0; row < kOwnRows; ++row)
-      takes_turn[row] = product_.segments(rows_[row]).has(segment);
+    for (int own = 0; own < 4 * kSquares; ++own)
+      totals[own / 4].values[own % 4] = product_.first_total(own_row, column(own / 4, own % 4));
+    if (!is_first) {
 #pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
-      Sums sums = columns_[square];
+      for (int square = 0; square < kSquares; ++square)
+        totals[square] = columns_[row * kSquares + square];
+    }
+    if (product_.segments(own_row).has(segment)) {
+      const float peak = softmax.peaks[row];
+      const float mass = softmax.masses.at(row, 0);
 #pragma unroll
-      for (int own = 0; own < 4 * kOwnRows; ++own) {
-        const int row = own / 4;
-        float& total = sums.at(row, own % 4);
-        const float next = product_.next_total(
-            rows_[row], segment, totals_[row], softmax.peaks[row], softmax.masses.at(row, 0),
-            column(square, own % 4), total, softmax.parts[square].at(row, own % 4));
-        total = takes_turn[row] ? next : total;
+      for (int own = 0; own < 4 * kSquares; ++own) {
+        float& total = totals[own / 4].values[own % 4];
+        total = product_.next_total(own_row, segment, totals_[row], peak, mass,
+                                    column(own / 4, own % 4), total,
+                                    softmax.parts[own / 4].at(row, own % 4));
       }
-      columns_[square] = sums;
+      totals_[row] = product_.next_totals(own_row, segment, totals_[row], peak, mass);
     }
+    if (is_last) return store(row, totals);
 #pragma unroll
-    for (int row = 0; row < kOwnRows; ++row) {
-      if (!takes_turn[row]) continue;
-      totals_[row] = product_.next_totals(rows_[row], segment, totals_[row], softmax.peaks[row],
-                                          softmax.masses.at(row, 0));
+    for (int square = 0; square < kSquares; ++square)
+      columns_[row * kSquares + square] = totals[square];
+  }
+
+  DEVICE void store(int row, const Four (&totals)[kSquares]) const {
+    const bool exists = place(row) < tile_.rows;
+    if constexpr (Product::kStoresPieces) {
+      const auto result = [&](int own) {
+        return product_.unrounded(rows_[row], totals_[row], column(own / 4, own % 4),
+                                  totals[own / 4].values[own % 4]);
+      };
+      typename Product::Output* line = output(row, 0);
+      // A row's four lanes trade their results, until each has eight neighbours.
+#pragma unroll
+      for (int square = 0; square < kSquares; square += 2) {
+        Piece piece;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int own = square * 4 + 2 * i;
+          piece.words[i] = round_pair<Product::kFormat>(result(own), result(own + 1));
+        }
+        const int first = square * 16 + Atom::gather_piece(piece);
+        if (exists) *reinterpret_cast<Piece*>(line + first) = piece;
+      }
+    } else if (exists) {
+#pragma unroll
+      for (int own = 0; own < 4 * kSquares; ++own) {
+        const int at = column(own / 4, own % 4);
+        *output(row, at) =
+            product_.finish(rows_[row], totals_[row], at, totals[own / 4].values[own % 4]);
+      }
     }
   }
 
-  DEVICE void leave(i64 segment, Softmax<Config>& softmax) const {
-#pragma unroll
-    for (int row = 0; row < kOwnRows; ++row) {
+  DEVICE void leave(int row, i64 segment, Softmax<Config>& softmax) const {
+    if constexpr (Config::kSpread > 1) {
       const Range segments = product_.segments(rows_[row]);
-      if (place(row) >= tile_.rows || !segments.has(segment)) continue;
+      if (place(row) >= tile_.rows || !segments.has(segment)) return;
       float* slot =
           Slots<Config>::first_of(product_, tile_.token(place(row)), tile_.head(place(row))) +
           (segment - segments.first) * Slots<Config>::kFloats;
-      if (Atom::column(0) == 0) {
-        slot[0] = softmax.peaks[row];
-        slot[1] = softmax.masses.at(row, 0);
-      }
+      const auto put = [&](int at, float first, float second) {
+        *reinterpret_cast<Quad*>(slot + at) = {{bits_of(first), bits_of(second)}};
+      };
+      if (Atom::column(0) == 0) put(0, softmax.peaks[row], softmax.masses.at(row, 0));
 #pragma unroll
-      for (int own = 0; own < 4 * kSquares; ++own) {
-        slot[Config::kSlotHeader + column(own / 4, own % 4)] =
-            softmax.parts[own / 4].at(row, own % 4);
+      for (int own = 0; own < 4 * kSquares; own += 2) {
+        auto& part = softmax.parts[own / 4];
+        put(Config::kSlotHeader + column(own / 4, own % 4), part.at(row, own % 4),
+            part.at(row, own % 4 + 1));
       }
     }
   }
-
-  DEVICE static int column(int square, int own) { return square * 16 + Atom::column(own); }
 
   const Product& product_;
   const Share<Config>& tile_;
