@@ -152,15 +152,15 @@ class AttentionRoute : public Route {
   std::vector<Candidate> candidates(const Problem& problem, int stage, std::span<const int64_t> dyn,
                                     int breadth) const override {
     if (problem.plan.stages[stage].kind != Stage::Loop) return {};
-    std::vector<Candidate> all;
+    dot::Shortlist shortlist(breadth);
     kAttentionKnobs.for_each([&](const Knobs& knobs) {
       const Tiles tiles(problem, stage, knobs);
-      if (tiles.fits)
-        all.push_back({kAttentionKnobs.print(knobs), estimate_time(problem, tiles, knobs, dyn)});
+      if (!tiles.fits) return;
+      shortlist.offer({knobs.wgmma, knobs.waves, knobs.listed, knobs.spread, knobs.turns},
+                      estimate_time(problem, tiles, knobs, dyn),
+                      [&] { return kAttentionKnobs.print(knobs); });
     });
-    std::ranges::stable_sort(all, {}, &Candidate::cost);
-    all.resize(std::min<size_t>(all.size(), size_t{12} * breadth));
-    return all;
+    return shortlist.cheapest(12);
   }
 
   bool is_legal(const Problem& problem, int stage, const StageSchedule& schedule) const override {
