@@ -17,7 +17,7 @@ exact = pytest.importorskip("isobit.transformers")
 from isobit.exact._replay import replay  # noqa: E402
 
 REQUESTS = [([5, 17, 80, 3, 44, 9, 61], [12, 99, 7]), ([8], [31, 2])]
-# From `bench/serving_exact.py --requests 10`. The last request decodes across a segment's end.
+# Ten of bench/serving_exact.py's requests on an H100. The last decodes across a segment's end.
 SERVED = Path(__file__).with_name("seeded_model.jsonl")
 
 

@@ -19,6 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import isobit
 from isobit import ops
+from isobit.exact._parts import likeliest
 
 YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -144,6 +145,7 @@ def test_sampling_matches_its_formula_whatever_the_batch():
     tied[torch.arange(40), torch.arange(40) * 435] = tied[:, -1] = 50
     greedy = ops.sample(tied, *rest[:2], rest[2] * 0)
     assert greedy.tolist() == list(range(0, 40 * 435, 435))
+    assert_same_bits(likeliest(tied), greedy)
     with isobit.interpreting():  # In f32 the bisections are twice as long.
         few = {name: each[:8].cpu() for name, each in filters.items()}
         again = ops.sample(logits[:8].float().cpu(), *(each[:8].cpu() for each in rest), **few)

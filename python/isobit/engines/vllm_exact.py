@@ -219,6 +219,8 @@ def _sample(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> A
         call["expanded_idx_mapping"],
         call["idx_mapping_np"],
     )
+    if not states.temperature.np[on_host].any():
+        return _parts.likeliest(logits), logits
     neutral = {"top_k": states.vocab_size, "top_p": 1, "min_p": 0}
     # All the filters or none, so that there are only two kernels.
     filters = {}

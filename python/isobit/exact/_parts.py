@@ -253,6 +253,20 @@ def experts(
     return y
 
 
+@functools.cache
+def _greedy() -> Kernel:
+    return load("sample").with_options(greedy=True)
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    """The tokens of `ops.sample` at a temperature of 0, for less."""
+    unread = logits.new_empty(len(logits), dtype=torch.int64)
+    tokens: Tensor = _greedy()(
+        logits, unread, unread, unread.new_empty(len(logits), dtype=torch.float32)
+    )
+    return tokens
+
+
 def log_probs(logits: Tensor, tokens: Tensor | None = None) -> Tensor:
     """In f32, the log-softmax of `logits` [..., V], or only its value at each of `tokens` [...].
 

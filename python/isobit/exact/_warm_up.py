@@ -11,6 +11,7 @@ from torch import Tensor
 from isobit import ops
 from isobit._planning import prepare_all
 from isobit.exact._decoder import Attend
+from isobit.exact._parts import likeliest
 
 # Takes tokens, their positions and every layer's attention. Returns the hidden states.
 Forward = Callable[[Tensor, Tensor, Attend], Tensor]
@@ -29,6 +30,7 @@ def _counts(most: int) -> list[int]:
 
 def _sample(logits: Tensor) -> None:
     zeros, ones = logits.new_zeros(len(logits)).long(), logits.new_ones(len(logits)).float()
+    likeliest(logits)
     ops.sample(logits, zeros, zeros, ones)
     tokens = ops.sample(logits, zeros, zeros, ones, top_k=zeros.int(), top_p=ones, min_p=ones)
     ops.log_probs(logits, tokens[:, None])
