@@ -116,6 +116,16 @@ TEST(EmulatedAttention, OtherMasksAndScoresKeepTheLoop) {
       .check("sm_90a", "waves=2 listed=1 spread=2");
 }
 
+// The loop may skip a block's scaling only where it knows that the factor is 1.
+TEST(EmulatedAttention, OtherFactorsAreNeverSkipped) {
+  for (const char* factor : {"0.9 * power(peak - raised)", "power(peak - max(raised, best))"}) {
+    Batch()
+        .sized("F=bf16 N=1 KV=1 D=64")
+        .edited("power(peak - raised)", factor)
+        .check("sm_90a", "waves=1 listed=1");
+  }
+}
+
 // Its first row has more segments than slots, and there are more runs than the grid has room for.
 TEST(EmulatedAttention, ShortSegmentsAndManyRuns) {
   Batch batch = Batch()
