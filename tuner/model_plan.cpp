@@ -19,6 +19,8 @@ namespace isobit {
 namespace {
 
 constexpr int64_t kMostTokens = 16384;
+// An engine makes the logits of more tokens by itself.
+constexpr int64_t kFewTokens = 4;
 constexpr int64_t kScaleBlock = 128;
 // Engines pad each GPU's share of MXFP4 experts to a multiple of this.
 constexpr int64_t kMxfp4Shard = 64;
@@ -29,7 +31,7 @@ struct Part {
   Bindings bindings;
   int64_t rows_per_token = 1;
   Workload packing;  // What packs its weights.
-  std::string tokens = "T";
+  int64_t most_tokens = INT64_MAX;
 };
 
 // What is tuned for one dtype of the model.
@@ -122,9 +124,9 @@ Part router_part(const ModelLayer& layer, const ModelRouter& router, DType dtype
 }
 
 Part logits_part(const ModelLayer& layer, DType dtype) {
-  return {.kernel = Kernel::load("gemm"),
-          .bindings = {{{"N", layer.router->choices}, {"K", layer.hidden}}, {{"F", dtype}}},
-          .tokens = "M"};
+  return {.kernel = Kernel::load("router_logits"),
+          .bindings = {{{"E", layer.router->choices}, {"H", layer.hidden}}, {{"F", dtype}}},
+          .most_tokens = kFewTokens};
 }
 
 std::vector<Part> parts_of(const ModelLayer& layer, const WeightFormat& weights,
@@ -295,9 +297,10 @@ ModelPlan plan_model(const std::string& path, const ModelOptions& options) {
         }
         for (const int64_t count : sweep.tokens) {
           // A count too great for any tensor is refused later, so it only must not overflow.
-          const int64_t most = INT64_MAX / part.rows_per_token;
-          part.bindings.sizes[part.tokens] = std::min(count, most) * part.rows_per_token;
+          const int64_t most = part.most_tokens / part.rows_per_token;
+          part.bindings.sizes["T"] = std::min(count, most) * part.rows_per_token;
           plan.workload.push_back({part.kernel, part.bindings});
+          if (count >= part.most_tokens) break;
         }
       }
     }

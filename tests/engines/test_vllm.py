@@ -154,7 +154,7 @@ def test_a_layer_runs_and_compiles_nothing_after_its_first_call(config, dtype, m
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_a_gate_with_no_bias_is_replaced_too(config, has_bias):
+def test_a_gate_with_no_bias_is_replaced_for_few_tokens(config, has_bias):
     from vllm.model_executor.layers.linear import ReplicatedLinear
 
     gate = ReplicatedLinear(HIDDEN, EXPERTS, has_bias, params_dtype=torch.bfloat16, disable_tp=True)
@@ -162,14 +162,15 @@ def test_a_gate_with_no_bias_is_replaced_too(config, has_bias):
         each.copy_(randn(*each.shape) * HIDDEN**-0.5)
     w1, w2 = weights()
     layer = load(build(config, gate=gate), w1, w2)
-    run(config, layer, *[inputs(1)[0]] * 2)
+    run(config, layer, *[inputs(MOST_TOKENS)[0]] * 2)
     loaded = binaries()
-    x = inputs(MOST_TOKENS)[0]
-    before = isobit.stats()["launches"]
-    logits = gate(x)[0]
-    assert (isobit.stats()["launches"] > before) != has_bias
-    assert_near(logits, torch.nn.functional.linear(x, gate.weight, gate.bias).double())
-    assert_near(run(config, layer, x, x), exact_layer(x, w1, w2, softmax_routing(logits)))
+    for tokens in range(1, 7):
+        x = inputs(tokens)[0]
+        before = isobit.stats()["launches"]
+        logits = gate(x)[0]
+        assert (isobit.stats()["launches"] > before) == (tokens <= 4 and not has_bias)
+        assert_near(logits, torch.nn.functional.linear(x, gate.weight, gate.bias).double())
+        assert_near(run(config, layer, x, x), exact_layer(x, w1, w2, softmax_routing(logits)))
     assert binaries() == loaded
 
 

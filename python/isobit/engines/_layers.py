@@ -11,6 +11,7 @@ import torch
 
 from isobit import _core, ops
 from isobit._frameworks import Tensor
+from isobit._kernel import load
 from isobit._planning import prepare_all
 from isobit.engines._packing import PackedMatrices
 from isobit.engines._startup import Unsupported
@@ -124,11 +125,15 @@ class Router(_Warmed):
 
 
 class Logits(_Warmed):
-    """The product before a router. As isobit's, it overlaps the launches around it."""
+    """The product before a router, for so few tokens that its time is all latency."""
 
-    def __init__(self, most_tokens: int) -> None:
-        super().__init__(most_tokens, {})
+    MOST_TOKENS = 4  # As in a model's plan.
+
+    def __init__(self, otherwise: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(self.MOST_TOKENS, {})
+        self._kernel = load("router_logits")
+        self._otherwise = otherwise
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
-        self._warm_up(ops.linear, {"x": x}, {"weight": weight})
-        return ops.linear(x, weight)
+        self._warm_up(lambda x: self._kernel(x, weight), {"x": x}, {})
+        return self._kernel(x, weight) if len(x) <= self.MOST_TOKENS else self._otherwise(x)

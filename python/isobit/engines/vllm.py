@@ -259,7 +259,7 @@ def _take_gate(gate: Any, config: Any) -> None:
     if type(method).__name__ != "UnquantizedLinearMethod" or gate.bias is not None:
         return
     if gate.weight.dtype == config.in_dtype and config.in_dtype.itemsize == 2:
-        run = Logits(config.max_num_tokens)
+        run = Logits(functools.partial(method.apply, gate))
         gate.quant_method = copy.copy(method)
         gate.quant_method.apply = lambda layer, x, bias=None: run(x, layer.weight.detach())
 
