@@ -52,9 +52,6 @@ struct ResolvedTensorMap {
   int64_t extents[5];
   int64_t strides[5];  // In bytes.
   int64_t box[5];
-
-  // In shared memory, lines of 128 bytes have the swizzle that wgmma reads. Others lie as they are.
-  bool is_swizzled() const { return box[0] * element_bytes == 128; }
 };
 
 // A parameter of a launch. Each is 64 bits, except that a TensorMap is 128 bytes passed by value

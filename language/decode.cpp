@@ -46,10 +46,18 @@ class ElementDecoder {
     Node decoded{Op::Decoded, load_.type, load_.value, load_.operands, 0, load_.span};
     decoded.operands.insert(decoded.operands.begin(), element());
     const NodeId id = program_.add(std::move(decoded));
-    if (tensor_.encoding == Encoding::E8m0 || !is_last_checked()) return id;
-    // The last byte or run may hold codes that are past the end of the axis.
-    const Word exists = (number(-1) < k_) & (k_ < Word{program_, tensor_.shape.back()});
-    return program_.apply(Op::Select, {exists.id, id, program_.add({Op::Const, load_.type, 0})});
+    if (tensor_.encoding == Encoding::E8m0) return id;
+    // The last byte or run may hold codes that are past the end of the axis, and a line's number
+    // may wrap around when it is multiplied.
+    NodeId result = id;
+    for (size_t axis = 0; axis < load_.operands.size(); ++axis) {
+      if (axis + 2 < load_.operands.size() || !is_checked(axis)) continue;
+      const Word index{program_, load_.operands[axis]};
+      const Word exists = (number(-1) < index) & (index < Word{program_, tensor_.shape[axis]});
+      result = program_.apply(Op::Select,
+                              {exists.id, result, program_.add({Op::Const, load_.type, 0})});
+    }
+    return result;
   }
 
  private:
@@ -61,7 +69,7 @@ class ElementDecoder {
       case Encoding::I4: return narrow(((nibble() ^ 8) - 8).id);
       case Encoding::E8m0: return e8m0(load(0, DType::U8, load_.operands, load_.checked));
       case Encoding::PackedE2m1: return e2m1(packed_e2m1());
-      case Encoding::PackedU4: return narrow(in_pairs(read(0, word_of_lane(4))).id);
+      case Encoding::PackedU4: return narrow(in_pairs(own_word(4)).id);
       case Encoding::PackedBf16: return bf16(lossless());
       default: ISOBIT_UNREACHABLE();
         // clang-format on
@@ -69,7 +77,7 @@ class ElementDecoder {
   }
 
   Word number(int64_t value) const { return {program_, program_.integer(value)}; }
-  bool is_last_checked() const { return (load_.checked >> (load_.operands.size() - 1) & 1) != 0; }
+  bool is_checked(size_t axis) const { return (load_.checked >> axis & 1) != 0; }
 
   Word load(int part, DType dtype, std::vector<NodeId> indices, int checked) const {
     const NodeId id = program_.add({Op::Load,
@@ -81,11 +89,15 @@ class ElementDecoder {
     return {program_, program_.apply(Op::Widen, {id})};
   }
 
-  // From the element's own line of one of the tensors that hold the parameter.
-  Word read(int part, Word position, DType dtype = DType::U32) const {
+  // From one of the tensors that hold a packed parameter, which has `words` for each run of
+  // `length` in each line: a word of the element's own.
+  Word read(int part, int length, int words, Word word) const {
     std::vector<NodeId> indices = load_.operands;
-    indices.back() = position.id;
-    return load(part, dtype, std::move(indices), load_.checked);
+    const size_t last = indices.size() - 1;
+    indices[last] = (Word{program_, indices[last - 1]} * words + word).id;
+    indices[last - 1] = (k_ / length).id;
+    const int both = is_checked(last) || is_checked(last - 1) ? 3 << (last - 1) : 0;
+    return load(part, DType::U32, std::move(indices), load_.checked | both);
   }
 
   NodeId narrow(NodeId value) const {
@@ -93,7 +105,11 @@ class ElementDecoder {
   }
   NodeId bf16(Word bits) const { return narrow(program_.apply(Op::FromBits, {(bits << 16).id})); }
 
-  Word nibble() const { return read(0, k_ / 2, DType::U8) >> k_ % 2 * 4 & 15; }
+  Word nibble() const {
+    std::vector<NodeId> indices = load_.operands;
+    indices.back() = (k_ / 2).id;
+    return load(0, DType::U8, std::move(indices), load_.checked) >> k_ % 2 * 4 & 15;
+  }
 
   NodeId e2m1(Word code) const {
     const Word size = code & 7;
@@ -109,22 +125,22 @@ class ElementDecoder {
 
   // A run is four pairs of neighbours for each of four lanes.
   Word pair() const { return k_ / 8 % 4; }
-  Word word_of_lane(int run_words) const { return k_ / kPackedRun * run_words + k_ / 2 % 4; }
+  Word own_word(int run_words) const { return read(0, kPackedRun, run_words, k_ / 2 % 4); }
   Word half_of(Word word) const { return word >> k_ % 2 * 16; }
   Word in_pairs(Word word) const { return half_of(word) >> pair() * 4 & 15; }
 
+  // The last pair has the bits that the others leave, in the other half. One product spreads them.
   Word packed_e2m1() const {
-    const Word half = half_of(read(0, word_of_lane(4)));
-    const Word moved = half << pair() * 3;
-    return (pair() < 3)
-        .choose((moved >> 12 & 8) | (moved >> 6 & 7),
-                (half >> 11 & 8) | (half >> 9 & 6) | (half >> 13 & 1));
+    const Word word = own_word(4);
+    const Word rest = word >> ((k_ % 2 ^ 1) * 16 + 10) & 0x1b;
+    const Word moved = (pair() < 3).choose(half_of(word) << pair() * 3, rest * 0x888);
+    return (moved >> 12 & 8) | (moved >> 6 & 7);
   }
 
   Word escaped(Word header) const {
     std::vector<NodeId> indices = load_.operands;
     indices.end()[-2] = (header >> 7 & 0xffffff).id;
-    indices.back() = (word_of_lane(4) % 16).id;
+    indices.back() = (k_ / kPackedRun % 4 * 4 + k_ / 2 % 4).id;
     const int checked = load_.checked | 1 << (indices.size() - 2);
     return in_pairs(load(2, DType::U32, std::move(indices), checked));
   }
@@ -132,10 +148,10 @@ class ElementDecoder {
   Word lossless() const {
     const Word later = k_ / 16 % 2;
     const Word shift = (pair() % 2 * 2 + k_ % 2) * 8;
-    const Word low = read(0, word_of_lane(kLosslessRun) + later * 4) >> shift & 255;
-    const Word codes = read(0, word_of_lane(kLosslessRun) + 8);
+    const Word low = read(0, kPackedRun, kLosslessRun, k_ / 2 % 4 + later * 4) >> shift & 255;
+    const Word codes = read(0, kPackedRun, kLosslessRun, k_ / 2 % 4 + 8);
     const Word code = (codes | codes << 32) >> (shift + later * 4) & 0x87;
-    const Word header = read(1, k_ / kHeaderRun);
+    const Word header = read(1, kHeaderRun, 1, number(0));
     const auto patch = [&](int first) {
       const Word is_here = (header >> first & 127).equals(k_ % kHeaderRun);
       return is_here.choose(header >> (first + 7) & 15, number(0));

@@ -82,19 +82,25 @@ std::vector<ParameterSyntax> arguments_for(const Source& source, const KernelSyn
     return result;
   };
   if (!parameter.is_packed) return {with_last(runs_in(shape.back(), 2))};
+  // The runs come before the lines, so that the same run of neighbouring lines lies together.
+  const Expr& lines = shape.end()[-2];
+  const auto by_runs = [&](int length, Expr words) {
+    ParameterSyntax result = with_last(std::move(words));
+    result.type.operands.end()[-2] = runs_in(shape.back(), length);
+    return result;
+  };
   const auto in_words = [&](int words) {
-    return with_last(
-        size_of_parts("*", size_literal(words, span), runs_in(shape.back(), kPackedRun)));
+    return by_runs(kPackedRun, size_of_parts("*", size_literal(words, span), lines));
   };
   if (encoding != Encoding::PackedBf16) return {in_words(kPackedRun / 8)};
 
-  ParameterSyntax headers = with_last(runs_in(shape.back(), kHeaderRun));
+  ParameterSyntax headers = by_runs(kHeaderRun, lines);
   headers.name.text += ".headers";
   // One run in 128 may escape.
   ParameterSyntax escapes = with_last(size_literal(kHeaderRun / 8, span));
   escapes.name.text += ".escapes";
   Expr& room = escapes.type.operands.end()[-2];
-  room = runs_in(size_of_parts("*", room, headers.shape().back()), 128);
+  room = runs_in(size_of_parts("*", room, headers.shape().end()[-2]), 128);
   return {in_words(kLosslessRun), headers, escapes};
 }
 

@@ -248,18 +248,25 @@ std::string stream_members(const Gemm& gemm, ArgumentList& arguments) {
     const Stream& stream = gemm.streams.all[number];
     const int bytes = size_of(gemm.program.tensors[stream.tensor].dtype);
     for (size_t dot = 0; dot < stream.lines.size(); ++dot) {
-      const std::vector<NodeId>& line = stream.lines[dot];
-      const std::string when = fmt::format("if (number == {} && dot == {})", number, dot);
-      const auto [pointer, test] = start.address(stream.tensor, line);
-      start.line(fmt::format("{} return {} ? (const u8*)({}) : nullptr;", when,
-                             test.empty() ? "true" : test, pointer));
+      std::vector<NodeId> line = stream.lines[dot];
+      std::string offset = "0";
       std::string distance = "0";
-      for (int axis = 0; axis < std::ssize(line); ++axis) {
+      if (stream.is_across) {
+        offset = fmt::format("{} * {}", start.value(line.back()), stream.bytes);
+        line.pop_back();
+        distance = fmt::format("{} * {}", bytes,
+                               arguments.stride(stream.tensor, static_cast<int>(line.size())));
+      }
+      for (int axis = 0; axis < std::ssize(line) && !stream.is_across; ++axis) {
         distance +=
             fmt::format(" + {} * {}",
                         plan::coefficient_of(gemm.program, line[axis], gemm.column).value() * bytes,
                         arguments.stride(stream.tensor, axis));
       }
+      const std::string when = fmt::format("if (number == {} && dot == {})", number, dot);
+      const auto [pointer, test] = start.address(stream.tensor, line);
+      start.line(fmt::format("{} return {} ? (const u8*)({}) + {} : nullptr;", when,
+                             test.empty() ? "true" : test, pointer, offset));
       step.line(fmt::format("{} return {};", when, distance));
     }
   }

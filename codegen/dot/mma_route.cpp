@@ -46,9 +46,11 @@ struct Block {
     if (steps <= buffers) buffers = ahead = static_cast<int>(steps);
     if (knobs.combine) teams = gemm.sinks.combine->run;
     const int row_bytes = knobs.depth * gemm.element_bytes();
-    const int line_bytes =
-        gemm.computes_weights() ? gemm.streams.line_bytes(knobs.depth) : row_bytes;
-    const int team_bytes = buffers * (knobs.lines() * line_bytes + knobs.rows * row_bytes) +
+    const int weight_bytes =
+        gemm.computes_weights()
+            ? gemm.streams.step_bytes(knobs.depth, knobs.lines() / gemm.dot_count())
+            : knobs.lines() * row_bytes;
+    const int team_bytes = buffers * (weight_bytes + knobs.rows * row_bytes) +
                            static_cast<int>(round_up(12 + 4 * knobs.rows, 16));
     shared_bytes = teams * (team_bytes + (knobs.combine ? knobs.lines() * 8 : 16));
   }
@@ -242,7 +244,7 @@ class MmaRoute : public DotRoute<Knobs> {
     launch.part("Atom", {"MmaAtom", "atoms/mma.cuh"});
     if (gemm.computes_weights()) {
       launch.part("WeightFeed", {"ComputedPatches", "feeds/computed_patches.cuh"});
-      gemm.streams.describe(gemm, knobs.depth, launch);
+      gemm.streams.describe(gemm, knobs.depth, tiling.columns, launch);
     } else {
       launch.part("WeightFeed", {"AsyncWeights", "feeds/async.cuh"});
     }

@@ -1,5 +1,5 @@
 // How computed weights get their codes and scales. A stream is a tensor that the formula reads in
-// step with k. For each step, a feed copies a window of each of its lines to shared memory. Any
+// step with k. For each step, a feed copies a window of it to shared memory. Any
 // other load of the formula goes to global memory, which is right but slow.
 #pragma once
 
@@ -22,13 +22,14 @@ struct Stream {
   TensorId tensor = 0;
   int run = 1;  // Each `run` elements of k have `bytes` of a line.
   int bytes = 1;
-  // For each dot, the Load or Decoded that reads it, and that one's indices but for the last.
+  // Whether the tensor's last axis counts the lines and the one before it the runs, and not the
+  // reverse. A step is then a few long stretches of memory, which is much faster to copy.
+  bool is_across = false;
+  bool alternates = false;  // It lies across, and has the two dots' lines in turn.
+  int alignment = 1;        // Of a window's rows, if a tile's columns start at a multiple of 16.
+  // For each dot, the Load or Decoded that reads it, and that one's indices but for the one of k.
   std::vector<NodeId> readers;
   std::vector<std::vector<NodeId>> lines;
-
-  int window_bytes(int depth) const;
-  // From one line's window to the next, such that eight of them lie in different banks.
-  int window_pitch(int depth) const;
 };
 
 class Streams {
@@ -41,9 +42,11 @@ class Streams {
   // The part of feeds/decoders.cuh that reads the first stream, or the first two.
   std::optional<std::string_view> decoder;
 
-  // Of shared memory, for one line of weights and one step.
-  int line_bytes(int depth) const;
-  void describe(const Gemm& gemm, int depth, TemplateLaunch& launch) const;
+  // Whether the copy engine can bring the first stream.
+  bool has_bulk_codes() const;
+  // Of shared memory, for one step of so many columns of each dot.
+  int step_bytes(int depth, int columns) const;
+  void describe(const Gemm& gemm, int depth, int columns, TemplateLaunch& launch) const;
 };
 
 // The d of an index that is k / d.

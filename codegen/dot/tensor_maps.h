@@ -15,8 +15,4 @@ std::optional<TensorMap> map_weights(const Gemm& gemm, const Operand& weights, i
 // Of a dense product whose rows are one axis. The axes are k, the row, and one of length 1.
 std::optional<TensorMap> map_input(const Gemm& gemm, int box_rows, language::Program& program);
 
-// One dot's part of a stream of computed weights, in boxes that are as wide as its windows' pitch.
-std::optional<TensorMap> map_stream(const Gemm& gemm, const Stream& stream, int dot, int depth,
-                                    int box_columns, language::Program& program);
-
 }  // namespace isobit::codegen::dot

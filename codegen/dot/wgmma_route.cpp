@@ -103,11 +103,8 @@ TemplateLaunch describe_launch(const Needs& needs, const Knobs& knobs) {
   if (gemm.computes_weights()) {
     launch.part("WeightFeed", {"ComputedStrips", "feeds/computed_strips.cuh"});
     launch.constant("kBatch", knobs.batch);
-    launch.flag("kBoxesCodes", needs.boxes_weights(knobs.depth));
-    const Stream& codes = gemm.streams.all[0];
-    launch.constant("kBoxStep", codes.window_bytes(knobs.depth) /
-                                    size_of(gemm.program.tensors[codes.tensor].dtype));
-    gemm.streams.describe(gemm, knobs.depth, launch);
+    launch.flag("kBulkCodes", gemm.streams.has_bulk_codes());
+    gemm.streams.describe(gemm, knobs.depth, knobs.strip(), launch);
   } else if (needs.plain_loads) {
     launch.part("WeightFeed", {"PlainWeights", "feeds/plain.cuh"});
   } else {
@@ -182,13 +179,9 @@ class WgmmaRoute : public DotRoute<Knobs> {
 
     language::Program& program = executable.program;
     std::vector<TensorMap> maps;
-    if (needs.boxes_weights(knobs.depth)) {
-      const int lines = knobs.strip() / knobs.cluster;
-      for (int dot = 0; dot < gemm.dot_count(); ++dot) {
-        maps.push_back(
-            gemm.computes_weights()
-                ? *map_stream(gemm, gemm.streams.all[0], dot, knobs.depth, lines, program)
-                : *map_weights(gemm, gemm.weights[dot], lines, program));
+    if (!needs.plain_loads && !gemm.computes_weights()) {
+      for (const Operand& weights : gemm.weights) {
+        maps.push_back(*map_weights(gemm, weights, knobs.strip() / knobs.cluster, program));
       }
       const std::string first = source.arguments().tensor_map(0);
       const std::string last = source.arguments().tensor_map(gemm.dot_count() - 1);

@@ -1,6 +1,5 @@
 #include "codegen/dot/wgmma_schedule.h"
 
-#include <algorithm>
 #include <bit>
 
 #include "codegen/dot/product_source.h"
@@ -16,7 +15,6 @@ constexpr int kMostLegSteps = 4;
 constexpr int kChunkRows = 16;
 constexpr int kBarrierPair = 16;
 constexpr int kSwizzleBytes = 1024;
-constexpr int kMostBoxLines = 256;
 constexpr int kStagedRows = 64;
 constexpr int kFlippedRoom = 128;  // Bytes of staged results, for each row.
 
@@ -57,14 +55,6 @@ Needs::Needs(const Gemm& gemm)
     : gemm(gemm), plain_loads(!can_copy_asynchronously(gemm)), row_bytes(dot::row_bytes(gemm)) {
   Scaling scaling(gemm);
   can_box = !plain_loads && map_input(gemm, 64, scaling.program).has_value();
-  for (const int depth : {64, 128, 256}) {
-    const auto can_map = [&](int dot) {
-      return map_stream(gemm, gemm.streams.all[0], dot, depth, 64, scaling.program).has_value();
-    };
-    if (!gemm.streams.all.empty() && can_map(0) && can_map(gemm.dot_count() - 1)) {
-      boxed_depths.push_back(depth);
-    }
-  }
   row_scale_bytes = scaling.row_bytes();
   column_scale_bytes = scaling.column_bytes();
   scale_columns = scaling.columns;
@@ -74,10 +64,6 @@ Needs::Needs(const Gemm& gemm)
   const int64_t most = std::max(kMostLegSteps * 4 / row_scale_bytes, 1);
   leg_steps =
       static_cast<int>(std::min(std::bit_ceil<uint64_t>(blocks), std::bit_floor<uint64_t>(most)));
-}
-
-bool Needs::boxes_weights(int depth) const {
-  return gemm.computes_weights() ? std::ranges::count(boxed_depths, depth) > 0 : !plain_loads;
 }
 
 Budget::Budget(const Needs& needs, const Knobs& knobs) {
@@ -107,7 +93,7 @@ bool Budget::divide_memory(const Needs& needs, const Knobs& knobs) {
   int weights = lines * line;
   if (gemm.computes_weights()) {
     weights =
-        static_cast<int>(round_up(lines * gemm.streams.line_bytes(knobs.depth), kSwizzleBytes));
+        static_cast<int>(round_up(gemm.streams.step_bytes(knobs.depth, knobs.strip()), kSwizzleBytes));
   }
   if ((gemm.computes_weights() || knobs.turns) && gemm.output_is_aligned()) {
     const int staged_rows = kStagedRows / (gemm.computes_weights() ? knobs.slices : 1);
@@ -187,10 +173,9 @@ bool is_legal(const Needs& needs, const Knobs& knobs) {
     return false;
   }
   if (gemm.computes_weights() &&
-      (knobs.spool || ((knobs.cluster > 1 || knobs.evict) && !needs.boxes_weights(knobs.depth)))) {
+      (knobs.spool || ((knobs.cluster > 1 || knobs.evict) && !gemm.streams.has_bulk_codes()))) {
     return false;
   }
-  if (knobs.strip() / knobs.cluster > kMostBoxLines) return false;
   // Computing weights takes more waves to keep a processor busy than multiplying does.
   const int most_consumers = gemm.computes_weights() ? 4 : 2;
   return knobs.slices * gemm.dot_count() <= 2 && knobs.blocks * knobs.consumers <= most_consumers &&

@@ -43,12 +43,9 @@ bool can_copy_asynchronously(const Gemm& gemm);
 struct Needs {
   explicit Needs(const Gemm& gemm);
 
-  bool boxes_weights(int depth) const;
-
   const Gemm& gemm;
   bool plain_loads;  // No asynchronous copy can read its operands.
   bool can_box = false;
-  std::vector<int> boxed_depths;  // At which the copy engine can bring the first stream.
   int row_bytes;
   // Of a fold.
   int64_t blocks = 0;

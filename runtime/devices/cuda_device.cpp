@@ -106,10 +106,10 @@ void encode(TensorMap& map, const codegen::ResolvedTensorMap& view) {
   std::copy_n(view.box, view.rank, box.begin());
   const int type = kTensorMapTypes[std::countr_zero(static_cast<uint64_t>(view.element_bytes))];
   // The innermost stride is implied. The zeros ask for no interleaving, and zeros out of bounds.
-  check(driver().encode_tensor_map(&map, type, view.rank, view.base, extents.data(), &strides[1],
-                                   box.data(), kUnitSteps.data(), 0,
-                                   view.is_swizzled() ? kSwizzle128 : 0, kPromoteL2By256, 0),
-        "describe a tensor to its copy engine");
+  check(
+      driver().encode_tensor_map(&map, type, view.rank, view.base, extents.data(), &strides[1],
+                                 box.data(), kUnitSteps.data(), 0, kSwizzle128, kPromoteL2By256, 0),
+      "describe a tensor to its copy engine");
 }
 
 struct LoadedFunction : Function {

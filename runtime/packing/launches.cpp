@@ -46,6 +46,12 @@ TensorView matrix_at(const TensorView& view, int64_t index) {
   return matrix;
 }
 
+TensorView transposed(TensorView matrices) {
+  std::swap(matrices.shape[1], matrices.shape[2]);
+  std::swap(matrices.strides[1], matrices.strides[2]);
+  return matrices;
+}
+
 std::string packing_text(const Packing& packing, std::span<const int64_t> leading) {
   std::vector<int64_t> shape(leading.begin(), leading.end());
   shape.insert(shape.end(), {packing.rows, packing.columns});
@@ -152,12 +158,14 @@ class LaunchLister {
   }
 
   void list_scales() {
-    copy(*from_.scales, *parts_.scales);
+    copy(transposed(*from_.scales), *parts_.scales);
     if (from_.zeros && from_.zeros->view.dtype == DType::I32) {
       const Kernel split = splitter(*from_.zeros, from_.scales->shape[2]);
-      result_.writes.push_back({split, {from_.zeros->view, *parts_.zeros}});
+      const TensorView bytes = scratch(DType::U8, from_.scales->sizes());
+      result_.writes.push_back({split, {from_.zeros->view, bytes}});
+      copy(transposed(bytes), *parts_.zeros);
     } else if (from_.zeros) {
-      copy(from_.zeros->view, *parts_.zeros);
+      copy(transposed(from_.zeros->view), *parts_.zeros);
     }
     if (!from_.global_scales) return;
     TensorView runs = *parts_.global_scales;

@@ -39,34 +39,32 @@ void check_packing(const Packing& packing) {
   }
 }
 
-// As scale_room() in formats.kern.
-int64_t scale_room(int64_t columns, int64_t group) { return round_up(ceil_div(columns, group), 4); }
-
 std::vector<StoredPart> stored_parts(const Packing& packing) {
   using runtime::PackedParts;
   check_packing(packing);
   const int64_t n = packing.rows;
   const int64_t k = packing.columns;
-  const StoredPart nibbles{DType::U32, {n, 4 * ceil_div(k, 32)}};
+  const StoredPart nibbles{DType::U32, {ceil_div(k, 32), 4 * n}};
+  // As in formats.kern.
+  const auto groups = [&](int64_t group) { return std::vector{ceil_div(k, group), round_up(n, 16)}; };
   switch (packing.format) {
     case PackedFormat::Plain:
       return {{DType::BF16, {n, k}}};
     case PackedFormat::Lossless:
-      return {{DType::U32, {n, 12 * ceil_div(k, 32)}},
-              {DType::U32, {n, ceil_div(k, 128)}},
+      return {{DType::U32, {ceil_div(k, 32), 12 * n}},
+              {DType::U32, {ceil_div(k, 128), n}},
               {DType::U32, {ceil_div(n * ceil_div(k, 128), 128), 16}}};
     case PackedFormat::Mxfp4:
-      return {nibbles, {DType::U8, {n, scale_room(k, runtime::kMxfp4Group)}, &PackedParts::scales}};
+      return {nibbles, {DType::U8, groups(runtime::kMxfp4Group), &PackedParts::scales}};
     case PackedFormat::Nvfp4:
       return {nibbles,
-              {DType::E4M3, {n, scale_room(k, runtime::kNvfp4Group)}, &PackedParts::scales},
+              {DType::E4M3, groups(runtime::kNvfp4Group), &PackedParts::scales},
               {DType::F32, {n}, &PackedParts::global_scales}};
     case PackedFormat::Int4:
       break;
   }
-  const std::vector<int64_t> groups{n, scale_room(k, packing.group)};
-  std::vector<StoredPart> parts{nibbles, {packing.scale_dtype, groups, &PackedParts::scales}};
-  if (packing.has_zeros) parts.push_back({DType::U8, groups, &PackedParts::zeros});
+  std::vector<StoredPart> parts{nibbles, {packing.scale_dtype, groups(packing.group), &PackedParts::scales}};
+  if (packing.has_zeros) parts.push_back({DType::U8, groups(packing.group), &PackedParts::zeros});
   return parts;
 }
 

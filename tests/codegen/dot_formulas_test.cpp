@@ -15,14 +15,14 @@ struct Format {
 
 constexpr Format kFormats[] = {
     {"lossless", "packed w: F[E, 2*N, K]", "w[e, n, k]"},
-    {"mxfp4", "packed w: e2m1[E, 2*N, K], s: e8m0[E, 2*N, (K + 31) / 32]",
-     "F(w[e, n, k] * s[e, n, k / 32])"},
+    {"mxfp4", "packed w: e2m1[E, 2*N, K], s: e8m0[E, (K + 31) / 32, 2*N]",
+     "F(w[e, n, k] * s[e, k / 32, n])"},
     {"mxfp4_f16", "w: e2m1[E, 2*N, K], s: e8m0[E, 2*N, (K + 31) / 32]",
      "F(w[e, n, k] * s[e, n, k / 32])", "f16"},
     {"nvfp4_f16", "packed w: e2m1[E, 2*N, K], s: e4m3[E, 2*N, (K + 15) / 16]",
      "F(w[e, n, k] * s[e, n, k / 16])", "f16"},
-    {"int4", "packed w: u4[E, 2*N, K], s: F[E, 2*N, (K + 31) / 32]",
-     "F(f32(w[e, n, k] - 8) * s[e, n, k / 32])"},
+    {"int4", "packed w: u4[E, 2*N, K], s: F[E, (K + 31) / 32, 2*N]",
+     "F(f32(w[e, n, k] - 8) * s[e, k / 32, n])"},
     {"zeros_f16", "w: u4[E, 2*N, K], s: F[E, 2*N, (K + 127) / 128], z: u4[E, 2*N, (K + 127) / 128]",
      "F(f32(w[e, n, k] - z[e, n, k / 128]) * s[e, n, k / 128])", "f16"},
     {"signed", "w: i4[E, 2*N, K], s: f32[E, 2*N]", "F(w[e, n, k] * s[e, n] + 0.25)"},
@@ -68,7 +68,9 @@ TEST_P(Formulas, AgreeInEachLoop) {
   check("sm_90a", call,
         pick({"wgmma rows=16 consumers=1 depth=64 claim=1 cluster=2 evict=1",
               "wgmma rows=32 depth=256 scan=1 batch=4", "wgmma rows=16 consumers=1 depth=64 span=2",
-              "wgmma rows=16 consumers=3 depth=128 batch=2"}));
+              "wgmma rows=16 consumers=3 depth=128 batch=2", "wgmma rows=16 depth=128 cluster=2",
+              "wgmma rows=16 consumers=1 depth=128 claim=1", "wgmma rows=16 depth=256 batch=2",
+              "wgmma rows=32 consumers=4 depth=64", "wgmma rows=16 depth=64 scan=1"}));
   check("sm_80", call,
         pick({"mma rows=16 waves=2 depth=256 buffers=3", "mma rows=8 slices=2 depth=64 scan=1"}));
   if (number % 3 == 0) check("gfx942", call, "mfma rows=16 waves=2");

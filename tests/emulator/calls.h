@@ -40,6 +40,7 @@ void emulate_commit_copies();
 void emulate_wait_for_copies(int pending);
 void emulate_arrive_after_copies(void* barrier);
 void emulate_copy_box(void* to, const void* map, int x, int y, int z, void* barrier, int blocks);
+void emulate_copy_bytes(void* to, const void* from, int bytes, void* barrier, int blocks);
 
 // matrices.cpp
 void emulate_load_matrices(unsigned* to, const void* row);

@@ -4,12 +4,15 @@
 
 #include "loops/strips.cuh"
 
-// A step has Layout::kPanels boxes for each dot, of Layout::kBytes in all.
-template <typename Config, typename Layout>
-class Boxes {
+template <typename Config>
+class BoxedWeights {
   using Product = ProductOf<Config>;
 
  public:
+  using Step = WeightPanels<Config>;
+  static constexpr int kThreads = 1;
+  static constexpr int kArrivals = 1;
+
   DEVICE static void prepare(const Product& product) {
     for (int dot = 0; dot < Product::kDots; ++dot) prefetch_map(product.weight_map(dot));
   }
@@ -21,7 +24,7 @@ class Boxes {
     const int group = strip.ticket.tile.group;
     const bool is_apart = Config::kApartRows > 0 && strip.ticket.is_apart;
     if constexpr (Config::Sink::kBorrowsBuffer) fence_shared_memory();
-    arrive_expecting(full, Layout::kBytes);
+    arrive_expecting(full, sizeof(buffer.weights));
     if (is_apart) {
 #pragma unroll
       for (int part = 0; part < Config::kCluster; ++part) {
@@ -42,31 +45,11 @@ class Boxes {
 #pragma unroll
     for (int dot = 0; dot < Product::kDots; ++dot) {
 #pragma unroll
-      for (int panel = 0; panel < Layout::kPanels; ++panel) {
-        copy_box<kBlocks>(Layout::place(buffer.weights, panel, dot, line), product.weight_map(dot),
-                          Layout::start(step, panel), column + line, group, full,
-                          cache_policy(Config::kEvictsWeights));
+      for (int panel = 0; panel < Buffer<Config>::kPanels; ++panel) {
+        copy_box<kBlocks>(buffer.weights[panel][dot][line], product.weight_map(dot),
+                          step * Config::kDepth + panel * Buffer<Config>::kLineElements,
+                          column + line, group, full, cache_policy(Config::kEvictsWeights));
       }
     }
   }
-};
-
-template <typename Config>
-struct PanelLayout {
-  static constexpr int kPanels = kPanelsOf<Config>;
-  static constexpr int kBytes = sizeof(WeightPanels<Config>);
-
-  DEVICE static int start(int step, int panel) {
-    return step * Config::kDepth + panel * Buffer<Config>::kLineElements;
-  }
-  DEVICE static Piece* place(WeightPanels<Config>& weights, int panel, int dot, int line) {
-    return weights[panel][dot][line];
-  }
-};
-
-template <typename Config>
-struct BoxedWeights : Boxes<Config, PanelLayout<Config>> {
-  using Step = WeightPanels<Config>;
-  static constexpr int kThreads = 1;
-  static constexpr int kArrivals = 1;
 };

@@ -30,11 +30,11 @@ struct NoDecoder {
   // A pair of 4-bit codes, each in the low bits of its half, among other bits.
   template <typename Line>
   DEVICE static u32 from_byte(const Line& line, int k, int j) {
-    return line.template window<u8, 0>()[k / 2 + 4 * j + run_lane()] * 0x1001u;
+    return line.template run<u8, 0>(k / kRunElements)[4 * j + run_lane()] * 0x1001u;
   }
   template <typename Line>
-  DEVICE static u32 own_word(const Line& line, int first) {
-    return line.template window<u32, 0>()[first + run_lane()];
+  DEVICE static u32 own_word(const Line& line, int k, int first = 0) {
+    return line.template run<u32, 0>(k / kRunElements)[first + run_lane()];
   }
 };
 
@@ -108,7 +108,7 @@ template <typename Config>
 struct PackedU4 : WholeNumbers<Config, 0> {
   template <typename Line>
   DEVICE static u32 read(const Line& line, int k, int j) {
-    return PackedU4::placed(PackedU4::own_word(line, k / 8) >> 4 * j);
+    return PackedU4::placed(PackedU4::own_word(line, k) >> 4 * j);
   }
 };
 
@@ -116,10 +116,10 @@ template <typename Config>
 struct PackedE2m1 : SmallFloats<Config> {
   template <typename Line>
   DEVICE static u32 read(const Line& line, int k, int j) {
-    const u32 word = PackedE2m1::own_word(line, k / 8);
-    if (j < 3) return PackedE2m1::placed(word << 3 * j);
-    return PackedE2m1::placed((word << 1 & kSigns) | (word >> 3 & 0x0180 * kBothHalves) |
-                              (word >> 7 & 0x0040 * kBothHalves));
+    const u32 word = PackedE2m1::own_word(line, k);
+    if (j < 2) return PackedE2m1::placed(word << 3 * j);
+    const u32 turned = word << 6 | word >> 26;
+    return PackedE2m1::placed(j == 2 ? turned : (turned & 0x1b * kBothHalves) * 0x888);
   }
 };
 
@@ -129,9 +129,8 @@ struct PackedBf16 : NoDecoder<Config> {
 
   template <typename Line>
   DEVICE static u32 read(const Line& line, int k, int j) {
-    const int first = k / kRunElements * 12;
-    const u32 low = PackedBf16::own_word(line, first + j / 2 * 4);
-    const u32 codes = PackedBf16::own_word(line, first + 8);
+    const u32 low = PackedBf16::own_word(line, k, j / 2 * 4);
+    const u32 codes = PackedBf16::own_word(line, k, 8);
     const u32 base = minimum(int(header(line, k) & 127), 120) * 0x01010101u;
     const u32 high = ((j < 2 ? codes : codes >> 4 | codes << 28) & 0x87878787) + base;
     return pick_bytes(low, high, j % 2 == 0 ? 0x5140 : 0x7362);

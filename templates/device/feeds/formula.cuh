@@ -73,10 +73,10 @@ class FormulaStep {
     if constexpr (kHasPowers) {
       u32 all = 0;
 #pragma unroll
-      for (int i = 0; i < Config::kWindows[Product::kPowerStream].bytes / 4; ++i) {
-        all |= line.template window<u32, Product::kPowerStream>()[i];
+      for (int k = 0; k < Config::kDepth; k += Config::kWindows[Product::kPowerStream].run) {
+        all |= line.template at<u8, Product::kPowerStream>(line.first + k);
       }
-      return all & 0x80808080 ? kEveryRun : 0;
+      return all >= 128 ? kEveryRun : 0;
     } else {
       return Decoder::odd_runs(line);
     }

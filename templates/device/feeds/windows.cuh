@@ -1,18 +1,22 @@
 // Computed weights on NVIDIA's GPUs. Their codes and scales travel to shared memory as they are, a
-// window of each line for each step.
+// window of each stream for each step.
 #pragma once
 
 #include "feeds/decoders.cuh"
 
-// Of one stream. All but `run` count bytes.
+// A window is some blocks of rows. Where the stream's lines lie along k, a row is part of one line.
+// Where they lie across it, a row is one run of k in all the columns. All but `run` count bytes.
 struct Window {
   u32 run;  // This many elements of k have `run_bytes` of a line.
   u32 run_bytes;
-  int line_bytes;
-  u32 bytes;
+  bool is_across;
+  int length;  // Of the whole stream along k: its runs if it lies across, and else a line's bytes.
+  int blocks;  // One for each dot, or one for both if their lines alternate.
+  u32 rows;
+  u32 bytes;  // Of a row.
   int pitch;
-  int start;  // The pitches of the streams before it.
-  int copy;   // What one asynchronous copy moves.
+  int start;
+  int copy;  // What one asynchronous copy moves.
 };
 
 template <int kBytes>
@@ -28,18 +32,47 @@ struct CopyUnit<sizeof(Piece)> {
 template <typename Config, int kColumns>
 class alignas(16) Windows {
   using Product = ProductOf<Config>;
-  static constexpr int kLines = Product::kDots * kColumns;
 
  public:
-  // Starts the copies of one of kThreads threads, for the streams from kStream on.
-  template <int kThreads, int kStream = 0>
+  // Where a block comes from. Its rows past `rows` are left as they were, for no result keeps
+  // anything of them, and the bytes of a row past `bytes` are zeros.
+  struct Source {
+    const u8* start;
+    i64 stride;
+    int rows;
+    int bytes;
+  };
+
+  template <int kStream>
+  DEVICE static Source source(const Product& product, int block, int group, int column, int step) {
+    constexpr Window kOwn = Config::kWindows[kStream];
+    const u8* start = product.stream(kStream, block, group, column);
+    const i64 stride = product.stream_step(kStream, block);
+    const int run = u32(step) * Config::kDepth / kOwn.run;
+    const int columns = minimum(product.columns() - column, kColumns);
+    if constexpr (kOwn.is_across) {
+      return {advance(start, run * stride), stride, minimum(kOwn.length - run, kOwn.rows),
+              start ? columns * int(kOwn.bytes / kColumns) : 0};
+    }
+    const int first = run * kOwn.run_bytes & ~3u;
+    return {advance(start, first), stride, columns, start ? kOwn.length - first : 0};
+  }
+
+  template <int kStream>
+  DEVICE u8* row(int block, int number) {
+    constexpr Window kOwn = Config::kWindows[kStream];
+    return bytes_ + kOwn.start + (block * kOwn.rows + number) * kOwn.pitch;
+  }
+
+  // Starts the copies of one of kThreads threads, for the streams from kStream to before kEnd.
+  template <int kThreads, int kStream = 0, int kEnd = Config::kStreams>
   DEVICE void start(const Product& product, int group, int column, int step, u32 thread) {
-    if constexpr (kStream < Config::kStreams) {
+    if constexpr (kStream < kEnd) {
 #pragma unroll
-      for (int dot = 0; dot < Product::kDots; ++dot) {
-        copy<kThreads, kStream>(product, dot, group, column, step, thread);
+      for (int block = 0; block < Config::kWindows[kStream].blocks; ++block) {
+        copy<kThreads, kStream>(source<kStream>(product, block, group, column, step), block, thread);
       }
-      start<kThreads, kStream + 1>(product, group, column, step, thread);
+      start<kThreads, kStream + 1, kEnd>(product, group, column, step, thread);
     }
   }
 
@@ -50,77 +83,72 @@ class alignas(16) Windows {
     const Product* product;
     const u8* bytes;
     u32 first;  // The step's first k.
-    int number;
+    int place;  // Among the columns of the windows.
     int dot;
     int group;
     int column;
 
+    // The line's part of a run of this step, by its number in the step.
     template <typename Bits, int kStream>
-    DEVICE const Bits* window() const {
-      return reinterpret_cast<const Bits*>(bytes + offset<kStream>(number));
+    DEVICE const Bits* run(u32 number) const {
+      constexpr Window kOwn = Config::kWindows[kStream];
+      constexpr int kShared = Product::kDots / kOwn.blocks;
+      const int block = kShared > 1 ? 0 : dot;
+      const int row = kOwn.is_across ? number : place;
+      const int part = kOwn.is_across ? place * kShared + dot - block : number;
+      return reinterpret_cast<const Bits*>(bytes + kOwn.start +
+                                           (block * kOwn.rows + row) * kOwn.pitch +
+                                           part * kOwn.run_bytes);
     }
     // The stream's element for a k of this step.
     template <typename Bits, int kStream>
     DEVICE Bits at(u32 k) const {
       constexpr Window kOwn = Config::kWindows[kStream];
-      return window<Bits, kStream>()[k / kOwn.run % (kOwn.bytes / sizeof(Bits))];
+      return *run<Bits, kStream>(k / kOwn.run %
+                                 (kOwn.is_across ? kOwn.rows : kOwn.bytes / sizeof(Bits)));
     }
   };
 
   // `first_column` is that of the copies, and `column` counts from it.
   DEVICE Line line(const Product& product, int group, int first_column, int step, int dot,
                    int column) const {
-    return {&product, bytes_, u32(step) * Config::kDepth, dot * kColumns + column,
-            dot,      group,  first_column + column};
-  }
-
-  // Where the copy engine may put the first stream's window of a line, and those of the next ones.
-  DEVICE Piece* codes(int dot, int column) {
-    return reinterpret_cast<Piece*>(bytes_ + offset<0>(dot * kColumns + column));
+    return {&product, bytes_, u32(step) * Config::kDepth, column, dot, group, first_column + column};
   }
 
  private:
-  template <int kStream>
-  DEVICE static int offset(int line) {
-    constexpr Window kOwn = Config::kWindows[kStream];
-    return kLines * kOwn.start + line * kOwn.pitch;
-  }
-
-  // Neighbouring threads share a line. Past the last column nothing is copied, for nothing is kept.
+  // Neighbouring threads share a row.
   template <int kThreads, int kStream>
-  DEVICE void copy(const Product& product, int dot, int group, int column, int step, u32 thread) {
+  DEVICE void copy(const Source& source, int block, u32 thread) {
     constexpr Window kOwn = Config::kWindows[kStream];
     constexpr int kCopies = kOwn.bytes / kOwn.copy;
-    constexpr int kSharers = minimum(kCopies & -kCopies, 8);
+    constexpr int kSharers = minimum(kCopies & -kCopies, kThreads);
     constexpr int kPerPass = kThreads / kSharers;
-    const int own_line = thread / kSharers;
+    const int own_row = thread / kSharers;
     const int own_byte = thread % kSharers * kOwn.copy;
-    const int first = (u32(step) * Config::kDepth / kOwn.run * kOwn.run_bytes & ~3u) + own_byte;
-    const u8* start = product.stream(kStream, dot, group, column);
-    const i64 stride = product.stream_step(kStream, dot);
-    const int left = start ? kOwn.line_bytes - first : 0;
-    const int lines = minimum(product.columns() - column, kColumns) - own_line;
-    const u8* from = advance(start, own_line * stride + first);
-    u8* to = bytes_ + offset<kStream>(dot * kColumns + own_line) + own_byte;
+    const int rows = source.rows - own_row;
+    const int left = source.bytes - own_byte;
+    const u8* from = advance(source.start, own_row * source.stride + own_byte);
+    u8* to = row<kStream>(block, own_row) + own_byte;
     using Unit = typename CopyUnit<kOwn.copy>::Type;
-    const auto copy_line = [&](int line, int bytes) {
+    const auto copy_row = [&](int number, int bytes) {
 #pragma unroll
       for (int at = 0; at < kOwn.bytes; at += kSharers * kOwn.copy) {
-        copy_async(reinterpret_cast<Unit*>(to + line * kOwn.pitch + at), advance(from, at),
+        copy_async(reinterpret_cast<Unit*>(to + number * kOwn.pitch + at), advance(from, at),
                    maximum(minimum(bytes - at, kOwn.copy), 0));
       }
-      from = advance(from, kPerPass * stride);
+      from = advance(from, kPerPass * source.stride);
     };
     // A copy is one instruction only if it has no condition, and a constant length.
-    constexpr int kWhole = kOwn.bytes - (kSharers - 1) * kOwn.copy;
-    if (left >= kWhole && lines > kColumns - kPerPass && kColumns % kPerPass == 0) {
+    if (source.bytes >= int(kOwn.bytes) && source.rows == kOwn.rows) {
 #pragma unroll
-      for (int line = 0; line < kColumns; line += kPerPass) copy_line(line, kWhole);
+      for (int number = 0; number < kOwn.rows; number += kPerPass) {
+        if (kOwn.rows % kPerPass == 0 || number < rows) copy_row(number, kOwn.bytes);
+      }
     } else {
 #pragma unroll 1
-      for (int line = 0; line < lines; line += kPerPass) copy_line(line, left);
+      for (int number = 0; number < rows; number += kPerPass) copy_row(number, left);
     }
   }
 
-  u8 bytes_[kLines * Config::kLineBytes];
+  u8 bytes_[Config::kWindowBytes];
 };

@@ -119,6 +119,25 @@ DEVICE void copy_box(Piece* to, const TensorMap* map, int x, int y, int z, Barri
   }
 }
 
+// The same for bytes that lie together. Their number and both addresses are multiples of 16.
+template <int kBlocks>
+DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier* barrier, u64 policy) {
+  if constexpr (kBlocks == 1) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(barrier)),
+        "h"(static_cast<u16>((1 << kBlocks) - 1)), "l"(policy)
+        : "memory");
+  }
+}
+
 // Warpgroups: four waves that share registers and matrix instructions.
 
 // A barrier of some of the block's waves. Each such team must use its own number, from 0 to 14.

@@ -41,6 +41,11 @@ DEVICE void copy_box(Piece* to, const TensorMap* map, int x, int y, int z, Barri
   emulate_copy_box(to, map, x, y, z, barrier, kBlocks);
 }
 
+template <int kBlocks>
+DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier* barrier, u64) {
+  emulate_copy_bytes(to, from, bytes, barrier, kBlocks);
+}
+
 template <int kTeamThreads>
 DEVICE void team_barrier(int team) {
   emulate_team_barrier(team, kTeamThreads);
