@@ -144,7 +144,10 @@ def compare(engine: str, folder: Path) -> str:
         lines = log.read_text("utf-8", "replace").splitlines(keepends=True)
         if not (folder / step).exists():
             raise RuntimeError(f"{folder.name} failed in {step}:\n{''.join(lines[-10:])}")
-        return "".join(line for line in lines if "isobit: " in line)
+        said = "".join(line for line in lines if "isobit: " in line)
+        if step == "isobit" and "replaced the experts" not in said:
+            raise RuntimeError(f"{folder.name} didn't run on isobit; is its wheel there? {said}")
+        return said
 
     def errors(step: str) -> str:
         pairs = zip(read(folder / step), read(folder / "float32"), strict=True)
