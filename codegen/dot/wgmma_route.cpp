@@ -102,7 +102,6 @@ TemplateLaunch describe_launch(const Needs& needs, const Knobs& knobs) {
 
   if (gemm.computes_weights()) {
     launch.part("WeightFeed", {"ComputedStrips", "feeds/computed_strips.cuh"});
-    launch.constant("kBatch", knobs.batch);
     launch.flag("kBulkCodes", gemm.streams.has_bulk_codes());
     gemm.streams.describe(gemm, knobs.depth, knobs.strip(), launch);
   } else if (needs.plain_loads) {
@@ -122,6 +121,9 @@ TemplateLaunch describe_launch(const Needs& needs, const Knobs& knobs) {
     launch.constant("kLegSteps", needs.leg_steps);
     launch.constant("kPartsInFlight", budget.parts_in_flight);
     launch.constant("kHeldChunks", budget.held_chunks);
+  } else if (gemm.computes_weights()) {
+    launch.part("Carry", {"StripFormula", "carries/strip_formula.cuh"});
+    launch.constant("kBatch", knobs.batch);
   } else {
     launch.part("Carry", {"StripDot", "carries/strip_dot.cuh"});
   }

@@ -119,7 +119,7 @@ bool Budget::divide_registers(const Needs& needs, const Knobs& knobs) {
   // The gathering waves hold an address for every eighth row.
   const int producer_needs = static_cast<int>(round_up(
       std::max(
-          (knobs.box ? 12 : knobs.rows / 4) + (gemm.folds() || gemm.computes_weights() ? 24 : 28),
+          (knobs.box ? 12 : knobs.rows / 4) + (gemm.computes_weights() ? 20 : gemm.folds() ? 24 : 28),
           knobs.spool || gemm.folds() || gemm.computes_weights() ? 56 : 0),
       8));
   const int even_share = std::min(65536 / (knobs.threads() * knobs.blocks) / 8 * 8, 256);

@@ -23,18 +23,16 @@ class FormulaStep {
     if constexpr (kHasOddRuns) {
       const int own = run_lane() % kLines;
 #pragma unroll
-      for (int i = 0; i < kLines; i += 4) odd_ |= odd_runs(line_of(i + own));
+      for (int i = 0; i < kLines; i += 4) odd_ |= odd_runs_of(line_of(i + own));
       odd_ = or_of_lanes(odd_ << own);
     }
   }
 
-  DEVICE bool has_odd_runs() const { return odd_ != 0; }
-  // The same step, for code that knows that it has none.
-  DEVICE FormulaStep usual() const {
-    FormulaStep copy = *this;
-    copy.odd_ = 0;
-    return copy;
-  }
+  // For code that knows them already.
+  DEVICE FormulaStep(const LineOf& line_of, u32 odd_runs) : line_of_(line_of), odd_(odd_runs) {}
+
+  DEVICE u32 odd_runs() const { return odd_; }
+  DEVICE FormulaStep usual() const { return {line_of_, 0}; }
 
   // The operands of kCount instructions on each slice, from element k of the step on. With kSkips,
   // the caller doesn't ask if they all lie past the end of k.
@@ -69,7 +67,7 @@ class FormulaStep {
   }
 
  private:
-  DEVICE static u32 odd_runs(const Line& line) {
+  DEVICE static u32 odd_runs_of(const Line& line) {
     if constexpr (kHasPowers) {
       u32 all = 0;
 #pragma unroll

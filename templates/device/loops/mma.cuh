@@ -113,7 +113,7 @@ class MmaLoop {
       const auto& own = weights.step_in(team.weights[slot], step);
       // With no branch in it, a usual step's loads, arithmetic and products all overlap.
       if constexpr (WeightFeed::kHasOddSteps) {
-        if (!own.has_odd_runs()) {
+        if (own.odd_runs() == 0) {
           multiply_step<Config>(own.usual(), team.inputs[slot], step, tile.rows, sums, carry);
           continue;
         }

@@ -157,7 +157,8 @@ class WgmmaLoop {
   DEVICE static void consume(const Product& product, Shared& shared, const Atom& atom) {
     Consumer own{{shared.buffers}};
     Cursor<2> turn;
-    for_each_strip<Config>(product, shared.tickets, [&](const Strip<Config>& strip) {
+    // With long formulas, the compiler would make this a call, and put the sums in memory.
+    const auto take = [&](const Strip<Config>& strip) __attribute__((always_inline)) {
       if constexpr (Config::kTakesTurns) {
         const Cursor<2> now = turn;
         turn.advance();
@@ -173,6 +174,7 @@ class WgmmaLoop {
         wave_barrier();
         own.intake.release(last);
       }
-    });
+    };
+    for_each_strip<Config>(product, shared.tickets, take);
   }
 };
