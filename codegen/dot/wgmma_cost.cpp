@@ -11,7 +11,7 @@
 namespace isobit::codegen::dot::wgmma {
 namespace {
 
-// All of these are fitted to MoE layers on an H100.
+// All of these are fitted to MoE layers and dense products on an H100.
 
 // Microseconds.
 constexpr double kStartTime = 3.0;     // Until the first product.
@@ -28,8 +28,11 @@ constexpr double kFoldRows = 64;
 
 // Factors on the time of the products.
 constexpr double kNarrowStrip = 1.35;  // Under 256 lines, each row is read for too few products.
+constexpr double kBoxed = 0.96;
 constexpr double kLoneConsumer = 1.3;  // The matrix unit idles while it scales a block.
 constexpr double kHeldScales = 0.9;    // They don't compete with the operands for shared memory.
+
+constexpr double kBothWays = 0.75;  // A factor on the time of L2.
 
 // A guess at how many of a scheduler's waves wait at any time while weights are computed.
 constexpr double kIdleWaves = 0.7;
@@ -80,7 +83,10 @@ class Model {
       : gemm_(needs.gemm), traffic_(traffic), knobs_(knobs), budget_(needs, knobs) {}
 
   double time() const {
-    const double busiest = std::max(strips_ / traffic_.processors + span_ / 2, span_);
+    // Routing makes tiles uneven, but a dense product's go in whole waves.
+    const double busiest = traffic_.is_dense
+                               ? std::ceil(strips_ / span_ / traffic_.processors) * span_
+                               : std::max(strips_ / traffic_.processors + span_ / 2, span_);
     const double claiming =
         factor_if(knobs_.claim, steps_ * span_ >= kShortTile ? kClaimed : kClaimedShort);
     const double skew =
@@ -114,7 +120,8 @@ class Model {
       return std::max(size + (knobs_.unit / 2.0 + kSpareRows) * tiles, kLeastRows * tiles);
     });
     const double time = lines_ * line_bytes_ * width / 2 / kMatrixProducts *
-                        factor_if(lines_ < 256 && !knobs_.turns, kNarrowStrip);
+                        factor_if(lines_ < 256 && !knobs_.turns && !traffic_.is_dense, kNarrowStrip) *
+                        factor_if(knobs_.box, kBoxed);
     if (gemm_.computes_weights()) {
       const double computing = lines_ * steps_ * knobs_.depth / kLaneOperations *
                                (traffic_.weight_operations + kBatchOperations / knobs_.batch);
@@ -129,9 +136,13 @@ class Model {
   double strip_time() const {
     const double blocks =
         std::clamp<double>(strips_ / span_ / traffic_.processors, 1, knobs_.blocks);
-    const double cache = (lines_ * traffic_.weight_bytes / traffic_.element_bytes / knobs_.cluster +
-                          rows_ * gathered()) *
-                         line_bytes_ / kCacheBytes;
+    const double weights = lines_ * traffic_.weight_bytes / traffic_.element_bytes / knobs_.cluster;
+    const double inputs = rows_ * gathered();
+    // It is the copy engine that limits a dense product, and gathered rows go another way.
+    const double lines = traffic_.is_dense && !knobs_.box
+                             ? std::max({weights, inputs, kBothWays * (weights + inputs)})
+                             : weights + inputs;
+    const double cache = lines * line_bytes_ / kCacheBytes;
     const double epilogue = (kEpilogueTime + rows_ * lines_ * kResultTime) *
                             factor_if(knobs_.spool, kSpooled) *
                             factor_if(knobs_.quantize, kQuantized);
@@ -202,10 +213,10 @@ std::vector<Candidate> promising(const Needs& needs, const Traffic& traffic, Sho
   knob_table().for_each_where(is_wanted, [&](const Knobs& knobs) {
     const bool has_fine_unit = knobs.rows > 64 && !knobs.flip && !needs.gemm.computes_weights();
     if (has_fine_unit != (knobs.unit == 8) || !is_legal(needs, knobs)) return;
-    (knobs.flip || knobs.box || knobs.turns ? untried : shortlist)
+    (knobs.flip || knobs.turns ? untried : shortlist)
         .offer({knobs.consumers * knobs.blocks, knobs.strip(), knobs.cluster,
                 knobs.claim + 2 * knobs.scan, knobs.quantize, knobs.span > 1,
-                needs.gemm.computes_weights() ? knobs.depth : knobs.batch > 2, knobs.turns},
+                needs.gemm.computes_weights() ? knobs.depth : knobs.batch > 2, knobs.turns, knobs.box},
                Model(needs, traffic, knobs).time(), [&] { return knob_table().print(knobs); });
   });
   const bool has_rival = needs.gemm.dtype != DType::E4M3;
