@@ -119,7 +119,7 @@ TEST_F(Commands, ADryRunPrintsAWorkloadAndRunsNothing) {
   const std::string plan = "tune --model tests/tuner/models/gpt_oss.json --dry-run --device cpu";
   EXPECT_THAT(output_of(plan), HasSubstr("fused_experts/E=128/F=bf16/H=2880/I=2880/S=4/T=16384"));
   write_file(path("plan.json"), json_of(plan).dump());
-  EXPECT_THAT(output_of("tune @plan.json --dry-run --device cpu"), HasSubstr("45 cases"));
+  EXPECT_THAT(output_of("tune @plan.json --dry-run --device cpu"), HasSubstr("33 cases"));
   EXPECT_EQ(json_of("cache list")["entries"].size(), 0);
 }
 

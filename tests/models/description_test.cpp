@@ -104,7 +104,7 @@ TEST_F(Plans, ExpertsWorkInTheLatentChannelsAndTheSharedGateInAll) {
   const std::string config =
       config_with("qwen2_moe", R"("moe_latent_size": 16, "shared_expert_intermediate_size": 8)");
   EXPECT_THAT(names(config), ElementsAre("moe/E=16/F=bf16/H=16/I=32/S=2/T=1", StartsWith("route"),
-                                         "gemm/F=bf16/K=64/M=1/N=16", "silu_and_mul/D=8/F=bf16/T=1",
+                                         "router_logits/E=16/F=bf16/H=64/T=1", "silu_and_mul/D=8/F=bf16/T=1",
                                          HasSubstr("/H=64/")));
   EXPECT_THAT(plan(config).notes, ElementsAre(HasSubstr("16 channels stays with the framework")));
 }
@@ -130,7 +130,7 @@ TEST_F(Plans, TheNewestFamiliesGetTheirOwnExperts) {
             moe_source({.more = {{"gate_softcap", 4.0}, {"up_softcap", 25.0}}}));
   // The layers differ in their experts alone.
   EXPECT_THAT(names(config_with("step3p5", R"("swiglu_limits": [0, 7, 0.0])")),
-              ElementsAre(StartsWith("moe/"), StartsWith("route/"), StartsWith("gemm/"),
+              ElementsAre(StartsWith("moe/"), StartsWith("route/"), StartsWith("router_logits/"),
                           StartsWith("fused_experts/")));
 }
 
@@ -138,7 +138,7 @@ TEST_F(Plans, SizesMayBeNestedOrDifferByLayer) {
   EXPECT_THAT(names(R"({"model_type": "dbrx", "d_model": 64, "ffn_config": {"moe_num_experts": 16,
                   "moe_top_k": 4, "ffn_hidden_size": 32, "ffn_act_fn": {"name": "silu"}}})"),
               ElementsAre("moe/E=16/F=bf16/H=64/I=32/S=4/T=1", HasSubstr("RENORMALIZE=1"),
-                          StartsWith("gemm/")));
+                          StartsWith("router_logits/")));
   const Model model = parse_model(fmt::format(
       R"({{"thinker_config": {{"text_config": {}}}, "talker_config": {{"text_config": {}}}}})",
       config_with("hunyuan", R"("num_shared_expert": [1, 2, 1])"),
@@ -164,7 +164,7 @@ TEST_F(Plans, SharedExpertsMayBeSlotsAmongTheOthers) {
   const std::string config = config_with("glm4_moe", R"("n_shared_experts": 2)");
   EXPECT_THAT(names(config, {.settings = {"FUSE_SHARED=1"}}),
               ElementsAre("moe/E=18/F=bf16/H=64/I=32/S=4/T=1", HasSubstr("/E=16/F=f32/G=1/K=2/"),
-                          StartsWith("gemm/")));
+                          StartsWith("router_logits/")));
   EXPECT_THAT(names(config, {.expert_parallel = 2, .settings = {"FUSE_SHARED=1"}}),
               Contains(HasSubstr("/E=10/F=bf16/G=18/")));
   EXPECT_EQ(names(config, {.settings = {"FUSE_SHARED=0,1"}}).size(), 6);

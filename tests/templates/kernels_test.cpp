@@ -321,6 +321,17 @@ void linear(Trial& trial) {
                     [&](int i) { return inner_product(&x[i / kN * kK], &w[i % kN * kK], kK); });
 }
 
+void router_logits(Trial& trial) {
+  constexpr int kH = 19;
+  constexpr int kE = 5;
+  trial.bind({{"T", 3}, {"H", kH}, {"E", kE}});
+  const Values x = trial.spread("x", 1);
+  const Values w = trial.spread("w", 1);
+  trial.run();
+  trial.expect_near("logits",
+                    [&](int i) { return inner_product(&x[i / kE * kH], &w[i % kE * kH], kH); });
+}
+
 void split_words(Trial& trial) {
   trial.bind({{"E", 1}, {"N", 1}, {"K", 11}, {"B", 7}}, {});
   trial.set("words", {-0x789abcdf, 0x7777'7cba});
@@ -352,6 +363,7 @@ TEST_P(ShippedKernel, MatchesItsFormula) {
                 {"pad", pad},
                 {"pad3", pad3},
                 {"route", route},
+                {"router_logits", router_logits},
                 {"scatter", scatter},
                 {"sigmoid_mul", sigmoid_mul},
                 {"silu_and_mul", gated(formulas::silu, kF32Error)},
