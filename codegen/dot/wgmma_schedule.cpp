@@ -13,6 +13,7 @@ namespace {
 constexpr int kMostBuffers = 12;
 constexpr int kMostLegSteps = 4;
 constexpr int kChunkRows = 16;
+constexpr int kInstructionDepth = 16;
 constexpr int kBarrierPair = 16;
 constexpr int kSwizzleBytes = 1024;
 constexpr int kStagedRows = 64;
@@ -92,8 +93,8 @@ bool Budget::divide_memory(const Needs& needs, const Knobs& knobs) {
   const int line = knobs.depth * gemm.element_bytes();
   int weights = lines * line;
   if (gemm.computes_weights()) {
-    weights =
-        static_cast<int>(round_up(gemm.streams.step_bytes(knobs.depth, knobs.strip()), kSwizzleBytes));
+    weights = static_cast<int>(
+        round_up(gemm.streams.step_bytes(knobs.depth, knobs.strip()), kSwizzleBytes));
   }
   if ((gemm.computes_weights() || knobs.turns) && gemm.output_is_aligned()) {
     const int staged_rows = kStagedRows / (gemm.computes_weights() ? knobs.slices : 1);
@@ -117,11 +118,12 @@ bool Budget::divide_registers(const Needs& needs, const Knobs& knobs) {
   const int parts = knobs.slices * gemm.dot_count();
   const int part = knobs.flip ? 64 : knobs.rows / 2;
   // The gathering waves hold an address for every eighth row.
-  const int producer_needs = static_cast<int>(round_up(
-      std::max(
-          (knobs.box ? 12 : knobs.rows / 4) + (gemm.computes_weights() ? 20 : gemm.folds() ? 24 : 28),
-          knobs.spool || gemm.folds() || gemm.computes_weights() ? 56 : 0),
-      8));
+  const int producer_needs = static_cast<int>(
+      round_up(std::max((knobs.box ? 12 : knobs.rows / 4) + (gemm.computes_weights() ? 20
+                                                             : gemm.folds()          ? 24
+                                                                                     : 28),
+                        knobs.spool || gemm.folds() || gemm.computes_weights() ? 56 : 0),
+               8));
   const int even_share = std::min(65536 / (knobs.threads() * knobs.blocks) / 8 * 8, 256);
   const int most = std::min(
       (even_share * (knobs.consumers + 1) - producer_needs) / knobs.consumers / 8 * 8, 256);
@@ -161,6 +163,8 @@ bool is_legal(const Needs& needs, const Knobs& knobs) {
       (knobs.batch > needs.leg_steps || needs.blocks % knobs.batch != 0)) {
     return false;
   }
+  // One batch of a step is multiplied while another is computed.
+  if (gemm.computes_weights() && 2 * knobs.batch * kInstructionDepth > knobs.depth) return false;
   if (knobs.scan && (gemm.grouping.is_dense() || knobs.cluster > 1 || knobs.claim)) return false;
   if (needs.plain_loads && knobs.cluster > 1) return false;
   if (knobs.turns && (knobs.consumers != 2 || gemm.folds() || knobs.spool || knobs.quantize))

@@ -31,12 +31,15 @@ constexpr Call kCalls[] = {{"moe", "T=1 E=128 S=8 H=2048 I=768 F=bf16"},
                            {"swiglu_mlp", "T=1 H=1024 I=3072 F=f16"}};
 
 // Attention's largest tile, and the parts of wgmma's loop that those leave out.
-constexpr Call kHopperCalls[] = {{"attention", "F=bf16 N=32 KV=8 D=128 PAGE=16 T=999 B=2 P=99 W=99",
-                                  "map | attention waves=8 listed=1 buffers=4 wgmma=1"},
-                                 {"moe_fp8", "T=8 E=8 S=2 H=512 I=256 F=bf16",
-                                  "map | wgmma rows=16 depth=128 quantize=1 scan=1 | map | wgmma "
-                                  "rows=16 depth=128 spool=32 | map"},
-                                 {"gemm", "M=100 N=1001 K=1001 F=e4m3", "wgmma rows=16 depth=128"}};
+constexpr Call kHopperCalls[] = {
+    {"attention", "F=bf16 N=32 KV=8 D=128 PAGE=16 T=999 B=2 P=99 W=99",
+     "map | attention waves=8 listed=1 buffers=4 wgmma=1"},
+    {"moe_fp8", "T=8 E=8 S=2 H=512 I=256 F=bf16",
+     "map | wgmma rows=16 depth=128 quantize=1 scan=1 | map | wgmma "
+     "rows=16 depth=128 spool=32 | map"},
+    {"gemm", "M=100 N=1001 K=1001 F=e4m3", "wgmma rows=16 depth=128"},
+    {"import linear\nkernel k = linear(w = packed, w_codes = e2m1, w_scales = e8m0)",
+     "T=999 N=512 K=2880 F=bf16", "wgmma rows=128 slices=2 depth=128 batch=2"}};
 
 codegen::Executable lower(const Call& call, const Target& target) {
   const std::string_view schedule = call.schedule;

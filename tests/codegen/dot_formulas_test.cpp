@@ -93,6 +93,16 @@ TEST(Formula, TakesAnyBytes) {
   }
 }
 
+// The next step's weights would overwrite registers that the matrix unit still reads.
+TEST(Formula, NeedsTwoBatchesInAStep) {
+  const std::string text = gated(kFormats[0], false);
+  const codegen::Problem problem =
+      Trial(text, "F=bf16 T=13 E=2 N=72 K=256", {.unit = MatrixUnit::Hopper})
+          .problem(find_target("sm_90a"));
+  EXPECT_TRUE(codegen::is_legal(problem, codegen::parse_schedule("wgmma rows=16 batch=2")));
+  EXPECT_FALSE(codegen::is_legal(problem, codegen::parse_schedule("wgmma rows=16 batch=4")));
+}
+
 // ISOBIT_RANDOM_KERNELS sets how many cases it runs, and ISOBIT_RANDOM_SEED the first one's seed.
 TEST(Formula, AgreesAtRandomSizesLayoutsAndSchedules) {
   const int64_t first = integer_variable("ISOBIT_RANDOM_SEED").value_or(0);

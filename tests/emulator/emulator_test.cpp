@@ -84,6 +84,20 @@ KERNEL(overwritten_operand) {
   out[thread] = sums[0];
 }
 
+KERNEL(overwritten_registers) {
+  for (int i = thread; i < 1024; i += 128) shared.pieces[i] = {};
+  block_barrier();
+  float sums[4] = {7, 7, 7, 7};
+  u32 operand[4] = {};
+  begin_multiplies();
+  multiply_async<Format::F16, 8>(sums, operand, describe_operand(shared.pieces), true);
+  commit_multiplies();
+  if (!wrong) wait_for_multiplies<0>();
+  operand[2] = 1;
+  wait_for_multiplies<0>();
+  out[thread] = sums[0];
+}
+
 KERNEL(clear) { out[thread] = 0; }
 KERNEL(fill) { out[thread] = 7; }
 KERNEL(idle) {}
@@ -134,7 +148,8 @@ TEST_F(Emulator, ReportsADivergentWave) { expect_fault("divergent_shuffle", "oth
 TEST_F(Emulator, ReportsMisalignment) { expect_fault("misaligned_piece", "misaligned"); }
 
 TEST_F(Emulator, ReportsAWriteUnderAWgmma) {
-  expect_fault("overwritten_operand", "changed under a wgmma");
+  expect_fault("overwritten_operand", "shared memory changed under a wgmma");
+  expect_fault("overwritten_registers", "registers changed under a wgmma");
 }
 
 TEST_F(Emulator, StartsALaunchBeforeTheLastHasEnded) {

@@ -74,6 +74,7 @@ struct Multiply {
   uint64_t a, b;             // Descriptors.
   std::vector<uint16_t> a_read, b_read;
   bool transposes_b = false;
+  std::vector<const unsigned*> a_registers;  // For each lane, if there is no descriptor.
 };
 
 // The registers that wgmmas in flight add to. Meanwhile the threads hold poison.

@@ -71,12 +71,12 @@ std::vector<uint16_t> read_own_rows(uint64_t a) {
   return read_operand(a, self().self.thread / kLanes % 4 * kWaveRows, kWaveRows);
 }
 
-std::vector<uint16_t> read_registers(FunctionRef<Operands&(int)> lanes) {
+std::vector<uint16_t> read_registers(std::span<const unsigned* const> lanes) {
   std::vector<uint16_t> rows(kWaveRows * kDepth);
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int i = 0; i < 4; ++i) {
       std::memcpy(&rows[(lane / 4 + i % 2 * 8) * kDepth + i / 2 * 8 + lane % 4 * 2],
-                  &lanes(lane).registers[i], 4);
+                  &lanes[lane][i], 4);
     }
   }
   return rows;
@@ -114,12 +114,17 @@ void start_multiply(DType dtype, int width, FunctionRef<Operands&(int)> lanes) {
                 lanes(lane).accumulate == first.accumulate,
             "the lanes of a wave give a wgmma different operands");
   }
+  std::vector<const unsigned*> registers;
+  for (int lane = 0; lane < kLanes && first.registers != nullptr; ++lane) {
+    registers.push_back(lanes(lane).registers);
+  }
   Multiply multiply{first.sums,
                     first.a,
                     first.b,
-                    first.registers != nullptr ? read_registers(lanes) : read_own_rows(first.a),
+                    registers.empty() ? read_own_rows(first.a) : read_registers(registers),
                     read_second(first.b, width, first.transposes_b),
-                    first.transposes_b};
+                    first.transposes_b,
+                    registers};
   float* sum = claim_accumulator(lanes, width / 2).values.data();
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int i = 0; i < width / 2; ++i, ++sum) {
@@ -138,6 +143,8 @@ void end_multiply(const Multiply& multiply) {
               read_second(multiply.b, multiply.b_read.size() / kDepth, multiply.transposes_b) ==
                   multiply.b_read,
           "shared memory changed under a wgmma in flight");
+  require(multiply.a_registers.empty() || read_registers(multiply.a_registers) == multiply.a_read,
+          "an operand's registers changed under a wgmma in flight");
   Wave& wave = *self().wave;
   Accumulator& accumulator = wave.accumulators.at(multiply.accumulator);
   if (--accumulator.multiplies > 0) return;

@@ -11,37 +11,43 @@ class StripFormula : public StripDot<Config> {
   using Share = typename Config::WeightFeed::template Share<Atom>;
   static constexpr int kBatchDepth = Config::kBatch * Atom::kDepth;
   using Batch = u32[Atom::kParts][Config::kBatch][4];
+  // A batch's registers are read until it has ended, so the next one needs others.
+  static_assert(Config::kDepth % (2 * kBatchDepth) == 0);
 
  public:
   // No instruction is under way from one turn of the loop to the next. Otherwise ptxas would keep
-  // registers for those of every width at once, run out, and make each wait for the one before.
+  // registers for those of every width at once, run out, and make each wait for the one before. It
+  // does the same if a branch skips some, so a partial step has code of its own.
   template <int kWidth>
   DEVICE int multiply(const Product& product, const Atom& atom, const Tile& tile,
                       Intake<Config>& intake, typename StripDot<Config>::Shared&,
                       typename Atom::Sums& sums) {
     const int steps = strip_steps<Config>(product);
-    Batch first;
-    u32 odd_runs = begin(product, atom, tile, intake, 0, first);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
+    const int whole_steps = product.depth() / Config::kDepth;
+    Batch batches[2];
+    u32 odd_runs = begin(product, atom, tile, intake, 0, batches[0]);
+    const auto take = [&](int step, int depth, bool has_next) __attribute__((always_inline)) {
       const Buffer<Config>& buffer = intake.buffers.slots[intake.at.slot];
       const u64 inputs = describe_operand(buffer.inputs[0][0]);
       const Share own({product, atom, tile, buffer.weights, step}, odd_runs);
-      start<kWidth>(first, inputs, 0, sums, step > 0);
+      start<kWidth>(batches[0], inputs, 0, sums, step > 0);
 #pragma unroll
       for (int k = kBatchDepth; k < Config::kDepth; k += kBatchDepth) {
-        if (!Config::kWholeSteps && k >= product.depth() % Config::kDepth && step == steps - 1) break;
-        Batch weights;
+        if (k >= depth) break;
+        Batch& weights = batches[k / kBatchDepth % 2];
         own.template compute<true>(weights, k);
         start<kWidth>(weights, inputs, k, sums, true);
         wait_for_multiplies<1>();
       }
       const int slot = intake.at.slot;
       intake.at.advance();
-      if (step + 1 < steps) odd_runs = begin(product, atom, tile, intake, step + 1, first);
+      if (has_next) odd_runs = begin(product, atom, tile, intake, step + 1, batches[0]);
       wait_for_multiplies<0>();
       intake.release(slot);
-    }
+    };
+#pragma unroll 1
+    for (int step = 0; step < whole_steps; ++step) take(step, Config::kDepth, step + 1 < steps);
+    if constexpr (!Config::kWholeSteps) take(whole_steps, product.depth() % Config::kDepth, false);
     intake.end_turn();
 #pragma unroll
     for (int part = 0; part < Atom::kParts; ++part) Atom::template pin_sums<kWidth>(sums[part]);
@@ -60,7 +66,8 @@ class StripFormula : public StripDot<Config> {
   }
 
   template <int kWidth>
-  DEVICE static void start(Batch& weights, u64 inputs, int k, typename Atom::Sums& sums, bool adds) {
+  DEVICE static void start(Batch& weights, u64 inputs, int k, typename Atom::Sums& sums,
+                           bool adds) {
     constexpr int kBatch = Config::kBatch;
 #pragma unroll
     for (int i = 0; i < Atom::kParts * kBatch * 4; ++i) {

@@ -52,7 +52,8 @@ struct ComputedStrips {
     constexpr Window kCodes = Config::kWindows[0];
     const auto first = Step::template source<0>(product, 0, group, column, step);
     // The copy engine writes no zeros.
-    if (first.bytes == 0) to.template start<kWave, 0, 1>(product, group, column, step, lane_index());
+    if (first.bytes == 0)
+      to.template start<kWave, 0, 1>(product, group, column, step, lane_index());
     if (lane_index() > 0) return;
     arrive_expecting(full, kCodes.blocks * first.rows * first.bytes);
     if (first.bytes == 0) return;

@@ -42,14 +42,12 @@ class FormulaStep {
     const u32 runs = ~0u >> (32 - 4 * ceil_div(kDepth, kRunElements));
     const u32 odd = odd_ & runs << k / kRunElements * 4;
     if constexpr (kHasPowers) {
-      if (odd != 0) {
-        by_formula(to, k, 0);
-      } else {
-        set_each(to, k, [&](const Line& line, int place, u32) {
-          return Decoder::times_small_power(
-              read(line, place), line.template at<u8, Product::kPowerStream>(line.first + place));
-        });
-      }
+      // The usual weights are made while the wave finds out whether they will do.
+      set_each(to, k, [&](const Line& line, int place, u32) {
+        return Decoder::times_small_power(
+            read(line, place), line.template at<u8, Product::kPowerStream>(line.first + place));
+      });
+      if (odd != 0) by_formula(to, k, 0);
     } else {
       by_formula(to, k, odd);
     }

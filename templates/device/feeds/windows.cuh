@@ -70,7 +70,8 @@ class alignas(16) Windows {
     if constexpr (kStream < kEnd) {
 #pragma unroll
       for (int block = 0; block < Config::kWindows[kStream].blocks; ++block) {
-        copy<kThreads, kStream>(source<kStream>(product, block, group, column, step), block, thread);
+        copy<kThreads, kStream>(source<kStream>(product, block, group, column, step), block,
+                                thread);
       }
       start<kThreads, kStream + 1, kEnd>(product, group, column, step, thread);
     }
@@ -96,9 +97,8 @@ class alignas(16) Windows {
       const int block = kShared > 1 ? 0 : dot;
       const int row = kOwn.is_across ? number : place;
       const int part = kOwn.is_across ? place * kShared + dot - block : number;
-      return reinterpret_cast<const Bits*>(bytes + kOwn.start +
-                                           (block * kOwn.rows + row) * kOwn.pitch +
-                                           part * kOwn.run_bytes);
+      return reinterpret_cast<const Bits*>(
+          bytes + kOwn.start + (block * kOwn.rows + row) * kOwn.pitch + part * kOwn.run_bytes);
     }
     // The stream's element for a k of this step.
     template <typename Bits, int kStream>
@@ -112,7 +112,8 @@ class alignas(16) Windows {
   // `first_column` is that of the copies, and `column` counts from it.
   DEVICE Line line(const Product& product, int group, int first_column, int step, int dot,
                    int column) const {
-    return {&product, bytes_, u32(step) * Config::kDepth, column, dot, group, first_column + column};
+    return {&product, bytes_, u32(step) * Config::kDepth, column,
+            dot,      group,  first_column + column};
   }
 
  private:
