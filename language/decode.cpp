@@ -54,8 +54,8 @@ class ElementDecoder {
       if (axis + 2 < load_.operands.size() || !is_checked(axis)) continue;
       const Word index{program_, load_.operands[axis]};
       const Word exists = (number(-1) < index) & (index < Word{program_, tensor_.shape[axis]});
-      result = program_.apply(Op::Select,
-                              {exists.id, result, program_.add({Op::Const, load_.type, 0})});
+      result =
+          program_.apply(Op::Select, {exists.id, result, program_.add({Op::Const, load_.type, 0})});
     }
     return result;
   }

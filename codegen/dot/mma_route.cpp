@@ -36,8 +36,6 @@ const KnobTable<Knobs> kKnobs("mma", {{"rows", &Knobs::rows, {8, 1, 2, 4, 16, 32
                                       {"prefetch", &Knobs::prefetch, {0, 1}},
                                       {"combine", &Knobs::combine, {0, 1}}});
 
-constexpr int kRowsOfOneToken = 10;  // At most, in today's models.
-
 struct Block {
   Block(const Gemm& gemm, const Knobs& knobs) : buffers(knobs.buffers), ahead(buffers - 1) {
     // A product with few steps keeps them all in shared memory, and needs no spare buffer.
@@ -126,6 +124,7 @@ double resident_tiles(const Gemm& gemm, const Knobs& knobs, const Block& block) 
 constexpr double kCacheShare = 0.75;  // Of L2's rate, that cp.async reaches.
 constexpr double kMatrixCost = 1.3;   // Of a product by mma.sync, over one by wgmma.
 constexpr double kWeightRows = 16;    // Reading a line of weights costs as much as these rows.
+constexpr double kFormulaCost = 1.4;  // The waves that compute weights copy their codes too.
 constexpr double kTileTime = 2.0;     // To find a tile and finish it.
 constexpr double kStepTime = 0.05;    // Of a step's barrier.
 constexpr double kWaveRate = 30'000;  // Elements of k by rows that a lone wave does, for a slice.
@@ -156,8 +155,8 @@ double estimate(const Gemm& gemm, const Traits& traits, const Traffic& traffic,
   const double step_bytes =
       (knobs.lines() * traffic.weight_bytes + tile_rows * traffic.element_bytes) * knobs.depth;
   const double cache = per_processor * steps * step_bytes / (kCacheShare * kCacheBytes);
-  const double weight_rows =
-      kWeightRows + traffic.weight_operations * kMatrixProducts / kLaneOperations;
+  const double weight_rows = kWeightRows + kFormulaCost * traffic.operations_at(knobs.depth) *
+                                               kMatrixProducts / kLaneOperations;
   const double matrix = per_processor * steps * knobs.lines() * knobs.depth *
                         (padded_rows * (kMatrixCost + 1.0 / knobs.slices) + weight_rows) /
                         kMatrixProducts;
@@ -175,7 +174,7 @@ double estimate(const Gemm& gemm, const Traits& traits, const Traffic& traffic,
   // A block takes time to start, which shows if it has little to read.
   const double starts = kStartBytes / (block.teams * steps * step_bytes);
   const double memory = traffic.memory_time() *
-                        (gemm.computes_weights() ? traffic.short_windows(knobs.depth) : 1) *
+                        short_pieces(gemm, traffic, knobs.depth, knobs.lines() / gemm.dot_count()) *
                         (1 + kRereads * std::min(rereads, 1.0) + pauses + gaps + starts +
                          1.0 / knobs.depth + kEndElements / traffic.depth);
   // Real routing is less even than this estimate's, which favours room for more rows.
@@ -215,13 +214,14 @@ class MmaRoute : public DotRoute<Knobs> {
       if (!fits(gemm, traits, knobs) || (knobs.scan && traffic.rows > kMostScannedRows)) return;
       if (knobs.rows > 4 * traffic.group_sizes.back() || knobs.rows >= 2 * traffic.rows) return;
       if (knobs.slices > 1 && traffic.typical_rows() < 8) return;
-      const int depth_class = (Block(gemm, knobs).buffers - 1) / 4;
+      const int buffers = Block(gemm, knobs).buffers;
+      const int depth_class = gemm.computes_weights() ? (buffers + 1) / 4 : (buffers - 1) / 4;
       shortlist.offer(
           {knobs.lines(), knobs.depth, knobs.scan + knobs.prefetch, knobs.combine, depth_class},
           estimate(gemm, traits, traffic, knobs), [&] { return kKnobs.print(knobs); });
     });
     if (traffic.rows <= kRowsOfOneToken) return shortlist.cheapest(28);
-    return shortlist.cheapest(traffic.typical_rows() > 16 ? 2 : 14);
+    return shortlist.cheapest(traffic.typical_rows() > 16 ? 2 : gemm.computes_weights() ? 10 : 14);
   }
 
   void append_steps(const Gemm& gemm, const Knobs& knobs, Executable& executable) const override {

@@ -233,10 +233,10 @@ void Streams::describe(const Gemm& gemm, int depth, int columns, TemplateLaunch&
     const int64_t length =
         stream.is_across ? *gemm.program.constant(tensor.shape.end()[-2])
                          : *gemm.program.constant(tensor.shape.back()) * size_of(tensor.dtype);
-    windows += fmt::format("{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}, ", stream.run, stream.bytes,
-                           stream.is_across, length, window.blocks, window.rows, window.bytes,
-                           window.pitch, start,
-                           window.bytes % 16 == 0 && stream.alignment == 16 ? 16 : 4);
+    windows +=
+        fmt::format("{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}, ", stream.run, stream.bytes,
+                    stream.is_across, length, window.blocks, window.rows, window.bytes,
+                    window.pitch, start, window.bytes % 16 == 0 && stream.alignment == 16 ? 16 : 4);
     start += window.size;
   }
   launch.constant("kStreams", static_cast<int>(all.size()));

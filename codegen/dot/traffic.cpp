@@ -47,6 +47,14 @@ double Traffic::grouping_time(bool scans) const {
   return scans ? rows / kScannedRows : is_dense ? 0 : kSortTime;
 }
 
+double short_pieces(const Gemm& gemm, const Traffic& traffic, int depth, int columns) {
+  constexpr double kRequestBytes = 12;  // Asking for a piece takes as long as reading these.
+  constexpr int kRunElements = 32;
+  if (!gemm.computes_weights()) return 1;
+  const int weights = gemm.streams.has_bulk_codes() ? columns * kRunElements : depth;
+  return 1 + kRequestBytes / (weights * traffic.weight_bytes);
+}
+
 double overlapped(double a, double b) { return std::pow(std::pow(a, 5) + std::pow(b, 5), 0.2); }
 
 void Shortlist::offer(std::vector<int> kind, double cost,

@@ -22,6 +22,8 @@ inline constexpr double kLaunchTime = 0.3;
 // NVIDIA's driver keeps this much shared memory for each block.
 inline constexpr int kReservedSharedBytes = 1024;
 
+inline constexpr int kRowsOfOneToken = 10;  // At most, in today's models.
+
 // Above this many rows, a scan in every block can't beat one sort.
 inline constexpr int kMostScannedRows = 256;
 
@@ -46,11 +48,14 @@ struct Traffic {
   double typical_rows() const { return rows / groups; }
   // The time to move each weight, input and output once.
   double memory_time() const;
-  // A guess at what it costs to read only a little of each line of computed weights at a time.
-  double short_windows(int step) const { return 1 + 8 / (step * weight_bytes); }
+  // The operations for each weight, with its share of those that begin a step of that depth.
+  double operations_at(int step) const { return weight_operations * (1 + 48.0 / step); }
   // The time to bring a group's rows together, by a scan in every block or else by a sort.
   double grouping_time(bool scans) const;
 };
+
+// A factor on the time of the memory, for the pieces in which a step of a tile reads its codes.
+double short_pieces(const Gemm& gemm, const Traffic& traffic, int depth, int columns);
 
 // A soft maximum, for two resources that overlap well unless they are nearly level.
 double overlapped(double a, double b);

@@ -34,8 +34,8 @@ constexpr double kHeldScales = 0.9;    // They don't compete with the operands f
 
 constexpr double kBothWays = 0.75;  // A factor on the time of L2.
 
-// A guess at how many of a scheduler's waves wait at any time while weights are computed.
-constexpr double kIdleWaves = 0.7;
+// Computed weights.
+constexpr double kIdleWaves = 0.7;        // Of a scheduler's, which wait at any time.
 constexpr double kBatchOperations = 1.5;  // For each weight of a batch of one instruction.
 
 // Factors on the time of the epilogue.
@@ -119,12 +119,14 @@ class Model {
       if (gemm_.folds()) return size + kFoldRows * tiles;
       return std::max(size + (knobs_.unit / 2.0 + kSpareRows) * tiles, kLeastRows * tiles);
     });
-    const double time = lines_ * line_bytes_ * width / 2 / kMatrixProducts *
-                        factor_if(lines_ < 256 && !knobs_.turns && !traffic_.is_dense, kNarrowStrip) *
-                        factor_if(knobs_.box, kBoxed);
+    const double time =
+        lines_ * line_bytes_ * width / 2 / kMatrixProducts *
+        factor_if(lines_ < 256 && !knobs_.turns && !traffic_.is_dense, kNarrowStrip) *
+        factor_if(knobs_.box, kBoxed);
     if (gemm_.computes_weights()) {
-      const double computing = lines_ * steps_ * knobs_.depth / kLaneOperations *
-                               (traffic_.weight_operations + kBatchOperations / knobs_.batch);
+      const double computing =
+          lines_ * steps_ * knobs_.depth / kLaneOperations *
+          (traffic_.operations_at(knobs_.depth) + kBatchOperations / knobs_.batch);
       return overlapped(time, computing * (1 + kIdleWaves / (knobs_.consumers * knobs_.blocks)));
     }
     if (!gemm_.folds()) return time;
@@ -162,8 +164,7 @@ class Model {
     const double gaps = share_if(budget_.buffers < kLongRing, kShortRing) +
                         share_if(knobs_.blocks > 1 && steps_ > kLongWalk, kTwoLongWalks);
     const double time =
-        traffic_.memory_time() *
-        (gemm_.computes_weights() ? traffic_.short_windows(knobs_.depth) : 1) *
+        traffic_.memory_time() * short_pieces(gemm_, traffic_, knobs_.depth, knobs_.strip()) *
         (1 + kStreamGaps + kRereads * std::min(rereads, 1.0) + gathering * gathered() + gaps);
     if (rereads >= kFewRereads) return time * factor_if(knobs_.evict, kEvictedAndReread);
     if (traffic_.typical_rows() > kManyRows) return time * factor_if(knobs_.evict, kEvictedInVain);
@@ -196,12 +197,32 @@ bool is_sensible(const Needs& needs, const Traffic& traffic, const Knobs& knobs)
   if (knobs.batch > 1 && !gemm.computes_weights() && (!gemm.folds() || knobs.rows > 32))
     return false;
   if (knobs.unit == 8 && knobs.rows <= 64) return false;
+  if (knobs.turns && gemm.computes_weights()) return false;
   if ((knobs.flip || knobs.turns) && traffic.typical_rows() < kManyRows) return false;
   if (knobs.box && traffic.rows <= 16) return false;
   if (knobs.scan && traffic.rows > kMostScannedRows) return false;
   if (knobs.cluster > 1 && traffic.group_sizes.back() <= 8) return false;
   if (knobs.claim && gemm.grouping.is_dense()) return false;
   return knobs.span <= 1 || (is_short && knobs.span * knobs.strip() < 2 * traffic.columns);
+}
+
+// The knobs whose effect the model is least sure of.
+std::vector<int> kind_of(const Gemm& gemm, const Knobs& knobs) {
+  const int waves = knobs.consumers * knobs.blocks;
+  if (gemm.computes_weights()) {
+    return {waves,          knobs.strip(), knobs.cluster, knobs.scan,
+            knobs.span > 1, knobs.depth,   knobs.box};
+  }
+  return {waves,          knobs.strip(),  knobs.cluster,   knobs.claim + 2 * knobs.scan,
+          knobs.quantize, knobs.span > 1, knobs.batch > 2, knobs.turns,
+          knobs.box};
+}
+
+// With few rows, mma is a rival for all but e4m3. Formulas take long to compile.
+size_t worth_trying(const Gemm& gemm, const Traffic& traffic) {
+  if (gemm.dtype == DType::E4M3) return 12;
+  if (gemm.computes_weights()) return traffic.rows <= kRowsOfOneToken ? 2 : 8;
+  return traffic.typical_rows() < 2 ? 2 : traffic.typical_rows() < 32 ? 8 : 12;
 }
 
 }  // namespace
@@ -214,15 +235,10 @@ std::vector<Candidate> promising(const Needs& needs, const Traffic& traffic, Sho
     const bool has_fine_unit = knobs.rows > 64 && !knobs.flip && !needs.gemm.computes_weights();
     if (has_fine_unit != (knobs.unit == 8) || !is_legal(needs, knobs)) return;
     (knobs.flip || knobs.turns ? untried : shortlist)
-        .offer({knobs.consumers * knobs.blocks, knobs.strip(), knobs.cluster,
-                knobs.claim + 2 * knobs.scan, knobs.quantize, knobs.span > 1,
-                needs.gemm.computes_weights() ? knobs.depth : knobs.batch > 2, knobs.turns, knobs.box},
-               Model(needs, traffic, knobs).time(), [&] { return knob_table().print(knobs); });
+        .offer(kind_of(needs.gemm, knobs), Model(needs, traffic, knobs).time(),
+               [&] { return knob_table().print(knobs); });
   });
-  const bool has_rival = needs.gemm.dtype != DType::E4M3;
-  const size_t count = has_rival && traffic.typical_rows() < 2    ? 2
-                       : has_rival && traffic.typical_rows() < 32 ? 8
-                                                                  : 12;
+  const size_t count = worth_trying(needs.gemm, traffic);
   std::vector<Candidate> candidates = shortlist.cheapest(count);
   const double least = candidates.empty() ? 0 : candidates.front().cost;
   for (Candidate& each : untried.cheapest(count / 2)) {

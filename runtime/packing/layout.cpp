@@ -46,7 +46,9 @@ std::vector<StoredPart> stored_parts(const Packing& packing) {
   const int64_t k = packing.columns;
   const StoredPart nibbles{DType::U32, {ceil_div(k, 32), 4 * n}};
   // As in formats.kern.
-  const auto groups = [&](int64_t group) { return std::vector{ceil_div(k, group), round_up(n, 16)}; };
+  const auto groups = [&](int64_t group) {
+    return std::vector{ceil_div(k, group), round_up(n, 16)};
+  };
   switch (packing.format) {
     case PackedFormat::Plain:
       return {{DType::BF16, {n, k}}};
@@ -63,7 +65,8 @@ std::vector<StoredPart> stored_parts(const Packing& packing) {
     case PackedFormat::Int4:
       break;
   }
-  std::vector<StoredPart> parts{nibbles, {packing.scale_dtype, groups(packing.group), &PackedParts::scales}};
+  std::vector<StoredPart> parts{nibbles,
+                                {packing.scale_dtype, groups(packing.group), &PackedParts::scales}};
   if (packing.has_zeros) parts.push_back({DType::U8, groups(packing.group), &PackedParts::zeros});
   return parts;
 }

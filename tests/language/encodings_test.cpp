@@ -29,8 +29,7 @@ TEST(Encodings, ACallPassesBytesOrWords) {
   const std::string plain = copy_of("w: bf16[N, K]");
   EXPECT_THAT(arguments_of(plain + "kernel small = copy(w = i4)"), ElementsAre("w: u8[(K + 1)/2]"));
   const std::vector<std::string> lossless = arguments_of(copy_of("packed w: bf16[N, K]"));
-  EXPECT_THAT(lossless, ElementsAre("w: u32[12*N]", "w.headers: u32[N]",
-                                    "w.escapes: u32[16]"));
+  EXPECT_THAT(lossless, ElementsAre("w: u32[12*N]", "w.headers: u32[N]", "w.escapes: u32[16]"));
   EXPECT_EQ(arguments_of(plain + "kernel small = copy(w = packed)"), lossless);
 }
 

@@ -104,8 +104,8 @@ TEST_F(Plans, ExpertsWorkInTheLatentChannelsAndTheSharedGateInAll) {
   const std::string config =
       config_with("qwen2_moe", R"("moe_latent_size": 16, "shared_expert_intermediate_size": 8)");
   EXPECT_THAT(names(config), ElementsAre("moe/E=16/F=bf16/H=16/I=32/S=2/T=1", StartsWith("route"),
-                                         "router_logits/E=16/F=bf16/H=64/T=1", "silu_and_mul/D=8/F=bf16/T=1",
-                                         HasSubstr("/H=64/")));
+                                         "router_logits/E=16/F=bf16/H=64/T=1",
+                                         "silu_and_mul/D=8/F=bf16/T=1", HasSubstr("/H=64/")));
   EXPECT_THAT(plan(config).notes, ElementsAre(HasSubstr("16 channels stays with the framework")));
 }
 

@@ -260,7 +260,9 @@ TEST(Models, EachFamilyGetsItsLayerItsRouterAndItsSharedExpert) {
       {"olmoe", {"moe/E=64/F=bf16/H=2048/I=1024/S=8/T=1", route("E=64/F=bf16/G=1/K=8", 0, 0)}}};
   for (const auto& [model, names] : plans) {
     std::vector<std::string> planned = shapes_of(plan_for_one_token(config_of(model)).workload);
-    const auto makes_logits = [](const std::string& name) { return name.starts_with("router_logits/"); };
+    const auto makes_logits = [](const std::string& name) {
+      return name.starts_with("router_logits/");
+    };
     EXPECT_EQ(std::erase_if(planned, makes_logits), 1) << model;
     EXPECT_EQ(planned, names) << model;
   }
