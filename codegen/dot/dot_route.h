@@ -34,8 +34,14 @@ class DotRoute : public Route {
 
   void explain(const Problem& problem, int stage, const StageSchedule& schedule,
                Notes& notes) const final {
-    if (fused_stages(schedule) > 0) return;
     const Gemm gemm(problem, stage);
+    if (gemm.computes_weights() && gemm.streams.all.empty() &&
+        problem.target.vendor == Vendor::Nvidia) {
+      notes.push_back({gemm.store.span,
+                       "these weights' codes are loaded one by one, as no copy can bring a step "
+                       "of them: that needs static sizes and aligned lines that lie evenly apart"});
+    }
+    if (fused_stages(schedule) > 0) return;
     std::string cause = gemm.sinks.obstacle;
     if (gemm.sinks.combine)
       cause = "only `mma` with combine=1 adds up runs of rows, for few tokens";

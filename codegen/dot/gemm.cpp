@@ -1,5 +1,7 @@
 #include "codegen/dot/gemm.h"
 
+#include <algorithm>
+
 #include "codegen/refusal.h"
 
 namespace isobit::codegen::dot {
@@ -16,7 +18,15 @@ Gemm::Gemm(const Problem& problem, int stage)
       program(problem.plan.program),
       store(problem.plan.stages[stage].stores.front()),
       stage(stage),
-      streams(*this) {}
+      streams(*this) {
+  // A stream that has two dots' lines in turn needs the dot with the even ones first.
+  if (computes_weights() && streams.all.empty()) {
+    std::ranges::reverse(dots);
+    std::ranges::reverse(products);
+    std::ranges::reverse(weights);
+    streams = Streams(*this);
+  }
+}
 
 bool Gemm::has_aligned_rows(TensorId tensor) const {
   return problem.layouts[tensor].unit_stride && problem.layouts[tensor].alignment == 16;

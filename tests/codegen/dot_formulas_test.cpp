@@ -30,14 +30,18 @@ constexpr Format kFormats[] = {
     {"int8", "w: i8[E, 2*N, K], s: f32[E, (K + 47) / 48, 2*N]", "F(w[e, n, k] * s[e, k / 48, n])"},
 };
 
-// Rows choose their weights, some out of range. The gate and up lines are halves, or alternate.
-std::string gated(const Format& format, bool interleaved) {
+// Rows choose their weights, some out of range.
+std::string gated(const Format& format, std::string_view gate_line, std::string_view up_line) {
   return fmt::format(
       "kernel gated<F>(x: F[dyn T, K], id: index[T], {}) -> (y: F[T, N]) {{\n"
       "  fn weight(e, n, k) = {}\n"
       "  fn line(t, n) = dot(k: x[t, k], weight(id[t], n, k))\n"
       "  y[t, n] = F(line(t, {}) - 2 * line(t, {}))\n}}",
-      format.tensors, format.weight, interleaved ? "2*n" : "n", interleaved ? "2*n + 1" : "N + n");
+      format.tensors, format.weight, gate_line, up_line);
+}
+
+std::string gated(const Format& format, bool interleaved) {
+  return interleaved ? gated(format, "2*n", "2*n + 1") : gated(format, "n", "N + n");
 }
 
 Call call_of(const std::string& text, const Format& format, std::string_view sizes) {
@@ -91,6 +95,28 @@ TEST(Formula, TakesAnyBytes) {
     call.options.special_floats = true;
     check("sm_90a", call, "wgmma rows=16 slices=2 depth=64 batch=2");
   }
+}
+
+// Without copies of the codes, a layer takes ten times as long.
+TEST(Formula, CopiesLinesThatAlternateInEitherOrder) {
+  const Format& format = kFormats[1];
+  const auto is_slow = [&](const std::string& text, const Call& call) {
+    const codegen::Problem problem =
+        Trial(text, call.bindings, {.unit = MatrixUnit::Hopper}).problem(find_target("sm_90a"));
+    const auto notes = codegen::explain(problem, codegen::parse_schedule("mma"));
+    return std::ranges::any_of(notes, [](const codegen::Note& note) {
+      return note.reason.find("loaded one by one") != std::string::npos;
+    });
+  };
+  for (const auto& [first, second] : {std::pair{"2*n", "2*n + 1"}, {"2*n + 1", "2*n"}}) {
+    const std::string text = gated(format, first, second);
+    const Call call = call_of(text, format, "T=13 E=2 N=72 K=297");
+    EXPECT_FALSE(is_slow(text, call)) << first;
+    check("sm_90a", call, "wgmma rows=16 depth=128 batch=2");
+    check("sm_90a", call, "mma rows=8 waves=2 depth=128");
+  }
+  const std::string text = gated(format, "n", "2*N - 1 - n");
+  EXPECT_TRUE(is_slow(text, call_of(text, format, "T=13 E=2 N=72 K=297")));
 }
 
 // The next step's weights would overwrite registers that the matrix unit still reads.

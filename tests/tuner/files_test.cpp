@@ -326,6 +326,23 @@ TEST_F(Files, TheShippedTableServesModelsLayersAndRouters) {
           << name_of(item);
     }
   }
+  const Case packed =
+      plan_model(config_of("qwen3_30b"), {.settings = {"T=32", "PACK=1"}}).workload.at(0);
+  const tuner::Subject subject = tuner::subject_of(packed, find_target("sm_90a"));
+  EXPECT_EQ(runtime::choose_schedule(subject.specialization, subject.dyn).origin, "shipped");
+}
+
+TEST(Models, EachPackedBenchmarkCopiesItsCodesAndMostAreInTheShippedTable) {
+  for (const Case& item : read_workload("bench/workloads/moe_packed.json", DeviceKind::Cuda)) {
+    const tuner::Subject subject = tuner::subject_of(item, find_target("sm_90a"));
+    const auto choice = runtime::choose_schedule(subject.specialization, subject.dyn);
+    if (item.kernel.signature().name != "gpt_oss") {
+      EXPECT_TRUE(choice.origin == "shipped" && choice.exact) << name_of(item);
+    }
+    for (const auto& note : codegen::explain(subject.specialization.problem, choice.schedule)) {
+      EXPECT_THAT(note.reason, ::testing::Not(HasSubstr("loaded one by one"))) << name_of(item);
+    }
+  }
 }
 
 TEST(Models, AWidthThatCutsScaleBlocksIsNoted) {

@@ -47,7 +47,10 @@ class FormulaStep {
         return Decoder::times_small_power(
             read(line, place), line.template at<u8, Product::kPowerStream>(line.first + place));
       });
-      if (odd != 0) by_formula(to, k, 0);
+      if (odd != 0) {
+        wave_barrier();  // The codes are read again, or else they would all stay in registers.
+        by_formula(to, k, 0);
+      }
     } else {
       by_formula(to, k, odd);
     }
