@@ -5,6 +5,7 @@
 // waits, plus its epilogue. Those are counted. What counting misses is in the named shares below.
 
 #include <cmath>
+#include <utility>
 
 #include "codegen/dot/wgmma_schedule.h"
 
@@ -228,7 +229,7 @@ size_t worth_trying(const Gemm& gemm, const Traffic& traffic) {
 }  // namespace
 
 std::vector<Candidate> promising(const Needs& needs, const Traffic& traffic, Shortlist shortlist) {
-  // The model isn't fitted to these, so they come after the rest, and only tuning chooses them.
+  // The model ranks these only among themselves, and they come after the rest.
   Shortlist untried = shortlist;
   const auto is_wanted = [&](const Knobs& knobs) { return is_sensible(needs, traffic, knobs); };
   knob_table().for_each_where(is_wanted, [&](const Knobs& knobs) {
@@ -241,8 +242,12 @@ std::vector<Candidate> promising(const Needs& needs, const Traffic& traffic, Sho
   const size_t count = worth_trying(needs.gemm, traffic);
   std::vector<Candidate> candidates = shortlist.cheapest(count);
   const double least = candidates.empty() ? 0 : candidates.front().cost;
+  // But with e4m3 and large groups, the first that is flipped has always been the faster.
+  bool leads = needs.gemm.dtype == DType::E4M3 && needs.gemm.folds() && !traffic.is_dense &&
+               traffic.typical_rows() >= 2 * kManyRows;
   for (Candidate& each : untried.cheapest(count / 2)) {
-    each.cost = std::max(each.cost, std::nextafter(least, HUGE_VAL));
+    each.cost = std::exchange(leads, false) ? std::nextafter(least, 0)
+                                            : std::max(each.cost, std::nextafter(least, HUGE_VAL));
     candidates.push_back(std::move(each));
   }
   return candidates;

@@ -123,6 +123,17 @@ TEST(DotNotes, SayWhyAProductWasCut) {
   }
 }
 
+TEST(DotDefaults, FlipFp8OnlyForLargeGroups) {
+  for (const auto& [tokens, flips] : {std::pair{1024, false}, {4096, true}}) {
+    const std::string sizes = fmt::format("T={} E=128 S=8 H=2560 I=768 F=bf16", tokens);
+    const auto steps = lower({"moe_fp8", sizes.c_str()}, find_target("sm_90a")).steps;
+    const auto is_flipped = [](const codegen::Step& step) {
+      return step.unit.identity.find("FlippedAtom") != std::string::npos;
+    };
+    EXPECT_EQ(std::ranges::count_if(steps, is_flipped), flips ? 2 : 0) << sizes;
+  }
+}
+
 constexpr Call kFp8Layer{"moe_fp8", "T=64 E=8 S=2 H=4096 I=7168 F=bf16",
                          "map | wgmma depth=128 | map | wgmma depth=128 | map"};
 
