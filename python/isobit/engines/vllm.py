@@ -255,7 +255,7 @@ def _groups(router: Any, experts: int) -> Options:
 
 def _take_gate(gate: Any, config: Any) -> None:
     """Some models make their logits outside the layer, or in f32, and those stay as they are."""
-    method = getattr(gate, "quant_method", None)
+    method: Any = getattr(gate, "quant_method", None)
     if type(method).__name__ != "UnquantizedLinearMethod" or gate.bias is not None:
         return
     if gate.weight.dtype == config.in_dtype and config.in_dtype.itemsize == 2:
