@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "codegen/dot/formula_source.h"
+#include "language/encodings.h"
 
 namespace isobit::codegen::dot {
 
@@ -49,9 +50,8 @@ double Traffic::grouping_time(bool scans) const {
 
 double short_pieces(const Gemm& gemm, const Traffic& traffic, int depth, int columns) {
   constexpr double kRequestBytes = 12;  // Asking for a piece takes as long as reading these.
-  constexpr int kRunElements = 32;
   if (!gemm.computes_weights()) return 1;
-  const int weights = gemm.streams.has_bulk_codes() ? columns * kRunElements : depth;
+  const int weights = gemm.streams.has_bulk_codes() ? columns * language::kPackedRun : depth;
   return 1 + kRequestBytes / (weights * traffic.weight_bytes);
 }
 

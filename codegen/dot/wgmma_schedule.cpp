@@ -118,12 +118,10 @@ bool Budget::divide_registers(const Needs& needs, const Knobs& knobs) {
   const int parts = knobs.slices * gemm.dot_count();
   const int part = knobs.flip ? 64 : knobs.rows / 2;
   // The gathering waves hold an address for every eighth row.
-  const int producer_needs = static_cast<int>(
-      round_up(std::max((knobs.box ? 12 : knobs.rows / 4) + (gemm.computes_weights() ? 20
-                                                             : gemm.folds()          ? 24
-                                                                                     : 28),
-                        knobs.spool || gemm.folds() || gemm.computes_weights() ? 56 : 0),
-               8));
+  const int addresses = knobs.box ? 12 : knobs.rows / 4;
+  const int others = gemm.computes_weights() ? 20 : gemm.folds() ? 24 : 28;
+  const int least = knobs.spool || gemm.folds() || gemm.computes_weights() ? 56 : 0;
+  const int producer_needs = static_cast<int>(round_up(std::max(addresses + others, least), 8));
   const int even_share = std::min(65536 / (knobs.threads() * knobs.blocks) / 8 * 8, 256);
   const int most = std::min(
       (even_share * (knobs.consumers + 1) - producer_needs) / knobs.consumers / 8 * 8, 256);
