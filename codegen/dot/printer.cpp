@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "codegen/nan_flow.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
 
@@ -173,6 +174,10 @@ void Body::redirect(NodeId load, std::string array, int axis, std::string step) 
   redirections_[load] = {std::move(array), axis, std::move(step)};
 }
 
+void Body::serve_only(std::span<const NodeId> roots) {
+  raw_bits_ = bits_that_hide_nans(program_, roots);
+}
+
 void Body::line(std::string_view statement) { text_ += fmt::format("    {}\n", statement); }
 
 std::string Body::value(NodeId id) {
@@ -211,6 +216,7 @@ std::string Body::expression(NodeId id) {
   for (size_t i = 0; i < node.operands.size(); ++i) operands.at(i) = value(node.operands[i]);
   const Type from = program_[node.operands[0]].type;
   if (node.op == Op::Widen) return widened(from.dtype, operands[0]);
+  if (raw_bits_.contains(id)) return fmt::format("bits_of({})", operands[0]);
   if (node.op == Op::Exp2) return fmt::format("narrow_bf16(exp2_on_grid({}))", operands[0]);
   if (node.op == Op::Narrow) return narrowed(node.type.dtype, operands[0]);
   if ((node.op == Op::Div || node.op == Op::Mod) && from.kind == Type::Int) {

@@ -5,6 +5,7 @@
 #include <map>
 #include <span>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "codegen/codegen.h"
@@ -64,6 +65,8 @@ class Body {
   void redirect(language::NodeId load, std::string array, int axis, std::string step);
   // Makes loads test even the indices that are variables, which the caller may then give any value.
   void distrust_variables() { trusts_variables_ = false; }
+  // Promises that the function gives nothing but these, which lets `bits` skip some tests for NaN.
+  void serve_only(std::span<const language::NodeId> roots);
   void line(std::string_view statement);
 
   // Prints what the node needs, and returns an expression for it. Float sums and folds of a static
@@ -100,6 +103,7 @@ class Body {
   std::map<language::NodeId, std::string> values_;
   std::map<language::VarId, std::string> variables_;
   std::map<language::NodeId, Redirection> redirections_;
+  std::unordered_set<language::NodeId> raw_bits_;
   std::string text_;
   int locals_ = 0;
   bool trusts_variables_ = true;

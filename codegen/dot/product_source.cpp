@@ -44,6 +44,28 @@ std::vector<NodeId> row_values(const Gemm& gemm) {
   return values;
 }
 
+// The parts of a code that depend on its run's peak, and not on its own result. The compiler would
+// repeat a division among them for each result.
+std::vector<NodeId> run_values(const Program& program, const Quantizer::Part& codes) {
+  std::set<NodeId> of_peak{codes.peak};
+  std::set<NodeId> of_own{*codes.own};
+  std::set<NodeId> values;
+  for (const NodeId id : language::reachable(program, {&codes.store.value, 1})) {
+    const std::vector<NodeId>& operands = program[id].operands;
+    const auto uses = [&](const std::set<NodeId>& known) {
+      return std::ranges::any_of(operands, [&](NodeId part) { return known.contains(part); });
+    };
+    if (uses(of_own)) {
+      of_own.insert(id);
+      std::ranges::copy_if(operands, std::inserter(values, values.end()),
+                           [&](NodeId part) { return of_peak.contains(part); });
+    } else if (uses(of_peak)) {
+      of_peak.insert(id);
+    }
+  }
+  return {values.begin(), values.end()};
+}
+
 // How two Results become two neighbouring Outputs of up to 16 bits, the first in the low bits.
 std::string narrowed_pair(DType dtype, bool rounds) {
   if (rounds && class_of(dtype) == DTypeClass::Float && dtype != DType::F32) {
@@ -297,6 +319,7 @@ void ProductSource::add_epilogue() {
   finish.define_variable(gemm_.column, "i64(column)");
   for (int i = 0; i < gemm_.dot_count(); ++i)
     finish.define(gemm_.products[i], fmt::format("sum{}", i));
+  finish.serve_only({&result, 1});
   const std::string value = finish.value(result);
   members_ +=
       finish.method("Result finish(const Row& row, int column, float sum0, float sum1)", value);
@@ -328,15 +351,19 @@ void ProductSource::add_quantizer(const Quantizer& quantizer) {
   const DType dtype = program.tensors[codes.store.tensor].dtype;
   Body code = body();
   code.define(*codes.own, "result");
-  code.define(codes.peak, "peak");
+  Body run = body();
+  run.define(codes.peak, "peak");
+  const Record record(program, run_values(program, codes), run, code, "run");
+  members_ += fmt::format("  struct Run {{{} }};\n", record.fields);
+  members_ += run.method("Run run(float peak)", fmt::format("{{{}}}", record.values));
   const std::string unrounded_code = code.value(value);
-  members_ +=
-      code.method(fmt::format("{} code(Output result, float peak)", type_name(program[value].type)),
-                  unrounded_code);
+  members_ += code.method(
+      fmt::format("{} code(Output result, const Run& run)", type_name(program[value].type)),
+      unrounded_code);
   const bool rounds = value != codes.store.value;
   Body pair = body();
-  pair.line("const auto low = code(first, peak), high = code(second, peak);");
-  members_ += pair.method("u32 code_pair(Output first, Output second, float peak)",
+  pair.line("const auto low = code(first, run), high = code(second, run);");
+  members_ += pair.method("u32 code_pair(Output first, Output second, const Run& run)",
                           narrowed_pair(dtype, rounds));
 
   const auto place = [&](const language::Store& store, std::string_view last) {

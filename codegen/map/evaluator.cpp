@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "codegen/map/loop.h"
-#include "codegen/map/nan_flow.h"
 #include "codegen/map/reduction.h"
+#include "codegen/nan_flow.h"
 #include "language/loops.h"
 
 namespace isobit::codegen::map {

@@ -137,9 +137,10 @@ class FlippedQuantizeSink : public FlippedStaging<Config> {
       for (int distance = 1; distance < Fragment::Base::kRowLanes; distance *= 2) {
         peak = maximum(peak, float_of(shuffle(bits_of(peak), lane_index() ^ distance)));
       }
+      const auto run = product.run(peak);
 #pragma unroll
       for (int i = 0; i < Atom::kSliceFragments; ++i) {
-        Staged::put(room, own_row, i, u16(product.code_pair(u16(pairs[i]), pairs[i] >> 16, peak)));
+        Staged::put(room, own_row, i, u16(product.code_pair(u16(pairs[i]), pairs[i] >> 16, run)));
       }
       if (Fragment::line(0) == 0 && strip.atom.row(own_row) < strip.rows) {
         product.store_scale(values.index, u32(strip.strip_column) / Config::kStrip, peak);

@@ -54,11 +54,12 @@ class QuantizeSink : public Staging<Config, true> {
       peak = maximum(peak, float_of(shuffle(bits_of(peak), lane_index() ^ distance)));
     }
 
+    const typename Product::Run run = product.run(peak);
     Piece codes;
 #pragma unroll
     for (int i = 0; i < kOwn; i += 4) {
-      codes.words[i / 4] = product.code_pair(result(i), result(i + 1), peak) |
-                           product.code_pair(result(i + 2), result(i + 3), peak) << 16;
+      codes.words[i / 4] = product.code_pair(result(i), result(i + 1), run) |
+                           product.code_pair(result(i + 2), result(i + 3), run) << 16;
     }
     if (!exists || !row_exists) return;
     store_piece(product.codes(row) + column, codes);

@@ -1,10 +1,10 @@
-#include "codegen/map/nan_flow.h"
+#include "codegen/nan_flow.h"
 
 #include <algorithm>
 #include <unordered_map>
 #include <vector>
 
-namespace isobit::codegen::map {
+namespace isobit::codegen {
 namespace {
 
 using language::NodeId;
@@ -74,4 +74,4 @@ std::unordered_set<NodeId> bits_that_hide_nans(const language::Program& program,
   return hiding;
 }
 
-}  // namespace isobit::codegen::map
+}  // namespace isobit::codegen
