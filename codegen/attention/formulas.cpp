@@ -134,6 +134,7 @@ std::string Formulas::value(Body& body, NodeId node) {
 }
 
 void Formulas::add(std::string_view declaration, Body body, NodeId node) {
+  body.serve_only({&node, 1});
   const std::string result = value(body, node);
   members_ += body.method(declaration, result);
 }
@@ -202,23 +203,26 @@ void Formulas::add_softmax() {
     members_ += body().method("float kept_at_rest(const Row& row)", "0.0f");
   }
 
-  // It is left unrounded, for the loop rounds two at once.
+  // A weight comes in two parts, which a loop may overlap with different products. The second is
+  // the hardware's exp2, if there is one. It is left unrounded, for the loop rounds two at once.
   Body code = with(a_.score, "score");
   if (step) code.define(a_.peak.next, "raised");
+  code.serve_only({&a_.weight, 1});
   const language::Node& weight = program_[a_.weight];
-  std::string result;
+  std::string first;
+  std::string second = "exponent";
   if (weight.op == Op::Exp2) {
     const NodeId power = weight.operands[0];
-    result =
-        fmt::format("{}({})", is_on_grid(program_, power) ? "approximate_exp2" : "exp2_on_grid",
-                    value(code, power));
+    first = value(code, power);
+    second = is_on_grid(program_, power) ? "approximate_exp2(exponent)" : "exp2_on_grid(exponent)";
   } else if (weight.op == Op::Narrow) {
-    result = value(code, weight.operands[0]);
+    first = value(code, weight.operands[0]);
   } else {
-    result = fmt::format("widen_{}({})", name_of(a_.dtype), value(code, a_.weight));
+    first = fmt::format("widen_{}({})", name_of(a_.dtype), value(code, a_.weight));
   }
   members_ += code.method(
-      of_key("float weight", ", float score, float peak, float best, float raised"), result);
+      of_key("float exponent", ", float score, float peak, float best, float raised"), first);
+  members_ += body().method("float weight(float exponent)", second);
 }
 
 void Formulas::add_totals() {
@@ -238,7 +242,10 @@ void Formulas::add_totals() {
   const auto add_each = [&](std::string_view declaration, NodeId language::Carry::* part) {
     Body code = with_totals();
     std::string values;
-    for (const language::Carry& carry : a_.row_totals) values += value(code, carry.*part) + ", ";
+    std::vector<NodeId> roots;
+    for (const language::Carry& carry : a_.row_totals) roots.push_back(carry.*part);
+    code.serve_only(roots);
+    for (const NodeId root : roots) values += value(code, root) + ", ";
     members_ += code.method(declaration, fmt::format("{{{{{}}}}}", values));
   };
   declarations_ += fmt::format("  struct Totals {{\n    float values[{}];\n  }};\n",

@@ -24,8 +24,6 @@ struct Knobs {
   int spread = 1;   // The blocks that share a tile's segments.
   int buffers = 2;  // Blocks of keys or of values that shared memory holds.
   int wgmma = 0;    // Four waves take each product together, and four more supply them.
-  int turns = 0;    // Two such fours start their products by turns.
-  int ahead = 0;    // They find a block's weights during the next one's scores.
 };
 
 const KnobTable<Knobs> kAttentionKnobs("attention",
@@ -33,9 +31,7 @@ const KnobTable<Knobs> kAttentionKnobs("attention",
                                         {"listed", &Knobs::listed, {0, 1}},
                                         {"spread", &Knobs::spread, {1, 2, 4, 8, 16, 32, 64, 128}},
                                         {"buffers", &Knobs::buffers, {2, 3, 4, 6, 8, 10, 12}},
-                                        {"wgmma", &Knobs::wgmma, {0, 1}, true},
-                                        {"turns", &Knobs::turns, {0, 1}, true},
-                                        {"ahead", &Knobs::ahead, {0, 1}, true}});
+                                        {"wgmma", &Knobs::wgmma, {0, 1}, true}});
 
 constexpr int kWaveRows = 16;
 constexpr int kTeamWaves = 4;
@@ -69,8 +65,6 @@ struct Tiles {
     fits =
         shared_bytes <= problem.target.shared_bytes &&
         (!is_amd || (knobs.buffers == 2 && knobs.waves <= 4)) &&
-        (!knobs.turns || (knobs.wgmma && knobs.waves == 2 * kTeamWaves)) &&
-        (!knobs.ahead || knobs.wgmma) &&
         (!knobs.wgmma || (problem.target.unit == MatrixUnit::Hopper && knobs.waves >= kTeamWaves &&
                           knobs.buffers >= 4 && knobs.buffers % 2 == 0 && !stashes_queries &&
                           has_aligned_lines(problem, a)));
@@ -141,8 +135,7 @@ double estimate_time(const Problem& problem, const Tiles& tiles, const Knobs& kn
   // Another loop's resident blocks hide one another's starts.
   const double starts = each / together;
   return starts * kTileStart + each / together * blocks * block +
-         kLaunch * (knobs.listed + (knobs.spread > 1)) + knobs.spread / parts + 0.1 * knobs.waves +
-         0.01 * (knobs.turns - knobs.ahead);
+         kLaunch * (knobs.listed + (knobs.spread > 1)) + knobs.spread / parts + 0.1 * knobs.waves;
 }
 
 class AttentionRoute : public Route {
@@ -156,7 +149,7 @@ class AttentionRoute : public Route {
     kAttentionKnobs.for_each([&](const Knobs& knobs) {
       const Tiles tiles(problem, stage, knobs);
       if (!tiles.fits) return;
-      shortlist.offer({knobs.wgmma, knobs.waves, knobs.listed, knobs.spread, knobs.turns},
+      shortlist.offer({knobs.wgmma, knobs.waves, knobs.listed, knobs.spread},
                       estimate_time(problem, tiles, knobs, dyn),
                       [&] { return kAttentionKnobs.print(knobs); });
     });
@@ -237,8 +230,6 @@ class AttentionRoute : public Route {
     launch.constant("kTileHeads", tiles.heads);
     launch.constant("kSpread", knobs.spread);
     launch.constant("kBuffers", knobs.buffers);
-    launch.flag("kTakesTurns", knobs.turns != 0);
-    launch.flag("kLooksAhead", knobs.ahead != 0);
     launch.flag("kListed", knobs.listed != 0);
     launch.flag("kStashesTotals", tiles.stashes_totals);
     launch.flag("kStashesQueries", tiles.stashes_queries);

@@ -66,9 +66,7 @@ TEST(EmulatedAttention, SchedulesOfMma) {
 }
 
 TEST(EmulatedAttention, SchedulesOfWgmma) {
-  Batch()
-      .sized("F=bf16 N=8 KV=1 D=128")
-      .check("sm_90a", "waves=8 listed=1 buffers=10 wgmma=1 turns=1 ahead=1");
+  Batch().sized("F=bf16 N=8 KV=1 D=128").check("sm_90a", "waves=8 listed=1 buffers=10 wgmma=1");
   Batch().check("sm_90a", "waves=4 spread=4 buffers=6 wgmma=1");
   Batch batch = Batch().with("window = 2, precise = true").sized("F=f16 N=2 KV=1 D=64");
   batch.options.special_floats = true;
@@ -82,7 +80,7 @@ TEST(EmulatedAttention, LongRunsInThePipeline) {
   batch.tokens = 270;
   batch.options.integers = {{"kv_lengths", {45, 700, 1, 140}},
                             {"query_starts", {0, 45, 128, 129, 269}}};
-  batch.check("sm_90a", "waves=8 listed=1 buffers=6 wgmma=1 turns=1");
+  batch.check("sm_90a", "waves=8 listed=1 buffers=6 wgmma=1");
 }
 
 TEST(EmulatedAttention, SchedulesOfMfma) {

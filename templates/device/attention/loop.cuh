@@ -60,8 +60,11 @@ class AttentionLoop {
       for (int square = 0; square < kBlockKeys / 16; ++square)
         Atom::multiply(scores[square], query, Atom::read_keys(keys, square * 16, k * 16));
     }
-    softmax.meet(scores, block, is_open);
-    softmax.weigh(scores, block, is_open);
+    if (is_open) {
+      softmax.template weigh<false>(scores, block);
+    } else {
+      softmax.template weigh<true>(scores, block);
+    }
   }
 
   DEVICE static void walk(const Product& product, const Share<Config>& tile) {
@@ -77,10 +80,11 @@ class AttentionLoop {
     Queries queries(shared + kQueriesAt);
     load_queries(product, rows, queries);
     Sink sink(product, tile, rows, shared + kTotalsAt);
+    Softmax<Config> softmax(product, rows);
 
 #pragma unroll 1
     for (i64 segment = tile.segments.first; segment < tile.segments.last; ++segment) {
-      Softmax<Config> softmax(product, rows);
+      softmax.begin_segment();
       const Range own =
           tile.blocks.overlap(Range{segment, segment + 1}.scaled(Product::kSegmentBlocks));
 #pragma unroll 1

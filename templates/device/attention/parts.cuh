@@ -56,6 +56,8 @@ struct JoinSegments {
     const float* slots = Slots<Config>::first_of(product, token, head);
     take_turn();
     if (product.is_spread()[block_index()] == 0) return;
+    // A long cache has pushed the first slots out of L2.
+    if (column == 0 && count > kBatch) prefetch(slots, count * Slots<Config>::kFloats / 4);
 
     typename Product::Totals totals = product.first_totals(row);
     float total = product.first_total(row, column);

@@ -1,8 +1,9 @@
 // The main loop of attention by wgmma. Blocks are persistent. The last warpgroup of each supplies
-// the others, which have 64 rows each. Between open blocks, the search for one's best score runs
-// while the values of the one before are added. With Config::kLooksAhead, its weights are also
-// found while the next one's scores are. With Config::kTakesTurns, two warpgroups start their
-// products strictly by turns.
+// the others, which have 64 rows each.
+//
+// A wave is held up while it starts products whose operands are in its registers, so its other work
+// stands among them: a block's weights among the next one's scores, and that one's exponents among
+// the values.
 #pragma once
 
 #include "attention/supply.cuh"
@@ -21,17 +22,31 @@ class AttentionPipeline {
   static constexpr int kPairs = Supplies<Config>::kPairs;
   static constexpr int kWaves = Config::kWaves;
   static constexpr int kTeamRows = kTeamWaves * 16;
+  static constexpr int kBufferPieces = sizeof(typename PagedFeed<Config>::Buffer) / sizeof(Piece);
   static constexpr int kOnesPieces = 16 * Lines::kStripPieces;
   static_assert(kOnesPieces == kTeamSize);
 
   // The ones must follow the buffers, and both must start where the swizzle's pattern does.
   struct Shared {
     Supplies<Config> supplies;
-    Barrier turns[2];
     bool has_non_finite[kPairs][kWaves];
     alignas(1024) Piece ones[kOnesPieces + Sink::Columns::kBytes / sizeof(Piece)];  // Then totals.
   };
   static_assert(sizeof(Shared) <= Config::kSharedBytes);
+
+  // The block whose turn it is.
+  struct Front {
+    Scores scores;
+    int slot;
+    bool has_scores = false;
+
+    // Frees the scores' registers too.
+    DEVICE void forget() {
+      has_scores = false;
+#pragma unroll
+      for (auto& square : scores) square = {};
+    }
+  };
 
  public:
   DEVICE static void run(const Product& product) {
@@ -40,7 +55,6 @@ class AttentionPipeline {
     if (thread_index() == 0) {
       shared.supplies.pairs.init(kTeamSize, kWaves);
       shared.supplies.shares.init(1, kWaves);
-      for (Barrier& turn : shared.turns) init_barrier(&turn, kTeamWaves);
     }
     constexpr u32 kOnes = Softmax<Config>::kOnes;
     if (thread_index() < kOnesPieces) shared.ones[thread_index()] = {{kOnes, kOnes, kOnes, kOnes}};
@@ -66,6 +80,21 @@ class AttentionPipeline {
     return {shared_.supplies.pairs.slots[slot][buffer]};
   }
 
+  // So many pieces into shared memory. Describing each anew would hold up the products.
+  DEVICE u64 operand(u32 pieces) const {
+    return first_operand_ >> 32 << 32 | u32(first_operand_) + pieces;
+  }
+
+  DEVICE void start_scores(const Queries& queries, Front& front) {
+    front.slot = next_pair();
+    Products::start_scores(front.scores, queries, operand(front.slot * 2 * kBufferPieces));
+  }
+
+  DEVICE void start_values(Softmax<Config>& softmax, int slot) const {
+    Products::start_values(softmax, operand((slot * 2 + 1) * kBufferPieces),
+                           operand(shared_.ones - lines(0, 0).start));
+  }
+
   DEVICE int next_pair() {
     const int slot = pair_.slot;
     shared_.supplies.pairs.wait_full(pair_);
@@ -76,7 +105,7 @@ class AttentionPipeline {
 
   DEVICE static void release(Barrier* barrier) {
     wave_barrier();
-    if (lane_index() == 0) arrive(barrier);
+    arrive_if(barrier, lane_index() == 0);
   }
   DEVICE void release_pair(int slot) const { release(&shared_.supplies.pairs.empty[slot]); }
 
@@ -88,7 +117,6 @@ class AttentionPipeline {
       const Share<Config>& share = shares.slots[at.slot];
       const int rows = shuffle(share.rows, 0);
       if (rows == 0) return;
-      takes_turns_ = Config::kTakesTurns && rows > kTeamRows;
       if (team() * kTeamRows < rows) {
         walk(share);
       } else {
@@ -116,64 +144,91 @@ class AttentionPipeline {
     const Range segments = share.segments.of_first_lane();
     const Range blocks = share.blocks.of_first_lane();
     const Range open = share.open.of_first_lane();
+    Softmax<Config> softmax(product_, rows);
+    Front front;
 #pragma unroll 1
     for (i64 segment = segments.first; segment < segments.last; ++segment) {
-      Softmax<Config> softmax(product_, rows);
+      softmax.begin_segment();
       Range own = blocks.overlap(Range{segment, segment + 1}.scaled(Product::kSegmentBlocks));
 #pragma unroll 1
       while (!own.is_empty()) {
-        const i64 end = open.has(own.first) ? minimum(own.last, open.last) : own.first;
-        const int count = int(minimum(end - own.first, i64(1) << 30));
-        add_blocks(softmax, queries, own.first, count);
-        own.first += maximum(count, 1);
+        if (!front.has_scores) {
+          start_scores(queries, front);
+          Products::end_scores(front.scores);
+        }
+        const i64 block = own.first;
+        if (open.has(block)) {
+          const int count = int(minimum(minimum(own.last, open.last) - block, i64(1) << 30));
+          own.first += count;
+          add_open(softmax, queries, front, block, count, own.first < blocks.last);
+        } else {
+          add_masked(softmax, front, own.first++);
+        }
       }
-      sink.take(segment, softmax);
+      const bool is_taken =
+          segment + 1 < segments.last &&
+          (segment == segments.first ? sink.template take_inner<true>(segment, softmax)
+                                     : sink.template take_inner<false>(segment, softmax));
+      if (!is_taken) sink.take(segment, softmax);
     }
     sink.finish();
   }
 
-  // From `block` on, this many open ones, or else one that has a mask.
-  DEVICE void add_blocks(Softmax<Config>& softmax, const Queries& queries, i64 block, int open) {
-    Scores scores;
-    int slot = next_pair();
-    Products::start_scores(scores, queries, lines(slot, 0));
-    const bool needs_care = open == 0 && has_non_finite(slot);
-    wait_for_multiplies<0>();
-    Products::pin_scores(scores);
-    softmax.meet(scores, block, open > 0);
+  // From `block` on, this many blocks that have no mask.
+  DEVICE void add_open(Softmax<Config>& softmax, const Queries& queries, Front& front, i64 block,
+                       int count, bool has_more) {
+    Scores exponents;
+    if (softmax.template find_bests<false>(front.scores, block)) softmax.move_peaks();
+    softmax.find_exponents(front.scores, block, exponents);
+    const auto weigh_and_advance = [&] {
+      start_scores(queries, front);
+      softmax.template find_weights<false>(exponents);
+      Products::pin_values(softmax);
+      Products::end_scores(front.scores);
+    };
 
 #pragma unroll 1
-    for (int done = 1; done < open; ++done, ++block) {
-      Scores held;
-#pragma unroll
-      for (int square = 0; square < kBlockKeys / 16; ++square) held[square] = scores[square];
-      if constexpr (!Config::kLooksAhead) softmax.template find_weights<false>(held, block);
-      const int next = next_pair();
-      if (takes_turns_) wait_for_phase(&shared_.turns[team()], (turns_++ + team() + 1) % 2);
-      Products::start_scores(scores, queries, lines(next, 0));
-      if constexpr (Config::kLooksAhead) softmax.template find_weights<false>(held, block);
-      Products::start_values(softmax, lines(slot, 1), shared_.ones);
-      if (takes_turns_) release(&shared_.turns[1 - team()]);
-      wait_for_multiplies<1>();
-      Products::pin_scores(scores);
-      // The assembler would lift a wait above the search, if no branch lay between them.
-      if (softmax.template find_bests<false>(scores, block + 1)) {
+    for (int done = 1; done < count; ++done) {
+      const int spent = front.slot;
+      weigh_and_advance();
+      start_values(softmax, spent);
+      // It bets that no peak moves.
+      const bool moves = softmax.template find_bests<false>(front.scores, block + done);
+      softmax.find_exponents(front.scores, block + done, exponents);
+      Products::pin_scores(exponents);
+      if (moves) {
         Products::end_values(softmax);
         softmax.move_peaks();
+        softmax.find_exponents(front.scores, block + done, exponents);
       }
       Products::end_values(softmax);
-      release_pair(slot);
-      slot = next;
+      release_pair(spent);
     }
 
-    softmax.weigh(scores, block, open > 0);
-    if (needs_care) {
-      softmax.add_with_care(lines(slot, 1));
+    const int spent = front.slot;
+    if (has_more) {
+      weigh_and_advance();
+      front.has_scores = true;
     } else {
-      Products::start_values(softmax, lines(slot, 1), shared_.ones);
+      softmax.template find_weights<false>(exponents);
+      front.forget();
+    }
+    start_values(softmax, spent);
+    Products::end_values(softmax);
+    release_pair(spent);
+  }
+
+  DEVICE void add_masked(Softmax<Config>& softmax, Front& front, i64 block) {
+    const bool needs_care = has_non_finite(front.slot);
+    softmax.template weigh<true>(front.scores, block);
+    if (needs_care) {
+      softmax.add_with_care(lines(front.slot, 1));
+    } else {
+      start_values(softmax, front.slot);
       Products::end_values(softmax);
     }
-    release_pair(slot);
+    release_pair(front.slot);
+    front.forget();
   }
 
   // The warpgroup must agree on it, so each wave looks at a quarter of the values.
@@ -189,7 +244,6 @@ class AttentionPipeline {
   const Product& product_;
   Shared& shared_;
   const int wave_;
+  const u64 first_operand_ = describe_operand(lines(0, 0).start);
   Cursor<kPairs> pair_;
-  bool takes_turns_ = false;  // Not where the second warpgroup has no rows.
-  u32 turns_ = 0;
 };

@@ -25,24 +25,24 @@ class Softmax {
       : product_(product), rows_(rows) {
     bool decays = false;
 #pragma unroll
-    for (int row = 0; row < kOwnRows; ++row) {
-      peaks[row] = product.first_peak(rows[row]);
-      decays |= product.kept_at_rest(rows[row]) != 1.0f;
-    }
+    for (const Row& row : rows) decays |= product.kept_at_rest(row) != 1.0f;
     may_rest_ = Product::kMayRest && lanes_where(decays) == 0;
   }
 
-  // A block's first two steps: it moves the peaks, and scales what went before to match them.
-  DEVICE void meet(Scores& scores, i64 block, bool is_open) {
-    if (is_open ? find_bests<false>(scores, block) : find_bests<true>(scores, block)) move_peaks();
+  DEVICE void begin_segment() {
+#pragma unroll
+    for (int row = 0; row < kOwnRows; ++row) peaks[row] = product_.first_peak(rows_[row]);
+    masses = {};
+#pragma unroll
+    for (Sums& part : parts) part = {};
   }
 
-  DEVICE void weigh(Scores& scores, i64 block, bool is_open) {
-    if (is_open) {
-      find_weights<false>(scores, block);
-    } else {
-      find_weights<true>(scores, block);
-    }
+  // A block's four steps in a row. A loop that overlaps them with products takes them one by one.
+  template <bool kMasks>
+  DEVICE void weigh(Scores& scores, i64 block) {
+    if (find_bests<kMasks>(scores, block)) move_peaks();
+    find_exponents(scores, block, scores);
+    find_weights<kMasks>(scores);
   }
 
   // This touches nothing that the block before may still be using, and tells whether move_peaks()
@@ -95,19 +95,26 @@ class Softmax {
     }
   }
 
+  DEVICE void find_exponents(Scores& scores, i64 block, Scores& exponents) const {
+#pragma unroll
+    for (int i = 0; i < 16 * kOwnRows; ++i) {
+      const int row = i / 16;
+      exponents[i % 16 / 4].at(row, i % 4) =
+          product_.exponent(rows_[row], block, member(i % 16), scores[i % 16 / 4].at(row, i % 4),
+                            old_peaks_[row], bests_[row], peaks[row]);
+    }
+  }
+
   template <bool kMasks>
-  DEVICE void find_weights(Scores& scores, i64 block) {
+  DEVICE void find_weights(Scores& exponents) {
+    const auto weight = [&](int i) {
+      const float value = product_.weight(exponents[i % 16 / 4].at(i / 16, i % 4));
+      return !kMasks || seen_ >> i & 1 ? value : 0.0f;
+    };
 #pragma unroll
     for (int i = 0; i < 16 * kOwnRows; i += 2) {
-      const int row = i / 16;
-      const auto weight = [&](int own) {
-        const float value =
-            product_.weight(rows_[row], block, member(own), scores[own / 4].at(row, own % 4),
-                            old_peaks_[row], bests_[row], peaks[row]);
-        return !kMasks || seen_ >> (16 * row + own) & 1 ? value : 0.0f;
-      };
-      weights[i % 16 / 4].pair(row, i % 4 / 2) =
-          round_pair<Product::kFormat>(weight(i % 16), weight(i % 16 + 1));
+      weights[i % 16 / 4].pair(i / 16, i % 4 / 2) =
+          round_pair<Product::kFormat>(weight(i), weight(i + 1));
     }
   }
 
@@ -158,8 +165,8 @@ class Softmax {
   }
 
   float peaks[kOwnRows];
-  Sums masses = {};  // In column 0.
-  Sums parts[kSquares] = {};
+  Sums masses;  // In column 0.
+  Sums parts[kSquares];
   Left weights[kKeySquares];
 
  private:

@@ -47,6 +47,26 @@ class TotalsSink {
     }
   }
 
+  // The same in fewer steps, for a segment that all the wave's rows have, in a tile that isn't
+  // spread, and that isn't the last. Returns whether this is one.
+  template <bool kIsFirst>
+  DEVICE bool take_inner(i64 segment, Softmax<Config>& softmax) {
+    bool is_odd = Config::kSpread > 1 && tile_.is_spread;
+#pragma unroll
+    for (int row = 0; row < kOwnRows; ++row) is_odd |= !product_.segments(rows_[row]).has(segment);
+    if (lanes_where(is_odd) != 0) return false;
+#pragma unroll
+    for (int at = 0; at < kOwnRows * kSquares; ++at) {
+      const int row = at / kSquares;
+      const int square = at % kSquares;
+      columns_[at] = joined(row, square, segment, softmax,
+                            kIsFirst ? first_four(row, square) : Four(columns_[at]));
+    }
+#pragma unroll
+    for (int row = 0; row < kOwnRows; ++row) join_row(row, segment, softmax);
+    return true;
+  }
+
   // The last segment has stored the results, unless there was none.
   DEVICE void finish() const {
     if (!tile_.segments.is_empty()) return;
@@ -69,28 +89,44 @@ class TotalsSink {
     return product_.output(tile_.token(place(row)), tile_.head(place(row)), column);
   }
 
+  DEVICE Four first_four(int row, int square) const {
+    Four four;
+#pragma unroll
+    for (int own = 0; own < 4; ++own)
+      four.values[own] = product_.first_total(rows_[row], column(square, own));
+    return four;
+  }
+
+  // These need the row's totals as they were, so join_row() follows them.
+  DEVICE Four joined(int row, int square, i64 segment, Softmax<Config>& softmax, Four four) const {
+#pragma unroll
+    for (int own = 0; own < 4; ++own) {
+      four.values[own] = product_.next_total(rows_[row], segment, totals_[row], softmax.peaks[row],
+                                             softmax.masses.at(row, 0), column(square, own),
+                                             four.values[own], softmax.parts[square].at(row, own));
+    }
+    return four;
+  }
+
+  DEVICE void join_row(int row, i64 segment, Softmax<Config>& softmax) {
+    totals_[row] = product_.next_totals(rows_[row], segment, totals_[row], softmax.peaks[row],
+                                        softmax.masses.at(row, 0));
+  }
+
   DEVICE void join(int row, i64 segment, Softmax<Config>& softmax, bool is_first, bool is_last) {
-    const Row& own_row = rows_[row];
     Four totals[kSquares];
 #pragma unroll
-    for (int own = 0; own < 4 * kSquares; ++own)
-      totals[own / 4].values[own % 4] = product_.first_total(own_row, column(own / 4, own % 4));
+    for (int square = 0; square < kSquares; ++square) totals[square] = first_four(row, square);
     if (!is_first) {
 #pragma unroll
       for (int square = 0; square < kSquares; ++square)
         totals[square] = columns_[row * kSquares + square];
     }
-    if (product_.segments(own_row).has(segment)) {
-      const float peak = softmax.peaks[row];
-      const float mass = softmax.masses.at(row, 0);
+    if (product_.segments(rows_[row]).has(segment)) {
 #pragma unroll
-      for (int own = 0; own < 4 * kSquares; ++own) {
-        float& total = totals[own / 4].values[own % 4];
-        total = product_.next_total(own_row, segment, totals_[row], peak, mass,
-                                    column(own / 4, own % 4), total,
-                                    softmax.parts[own / 4].at(row, own % 4));
-      }
-      totals_[row] = product_.next_totals(own_row, segment, totals_[row], peak, mass);
+      for (int square = 0; square < kSquares; ++square)
+        totals[square] = joined(row, square, segment, softmax, totals[square]);
+      join_row(row, segment, softmax);
     }
     if (is_last) return store(row, totals);
 #pragma unroll

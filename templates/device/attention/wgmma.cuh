@@ -13,36 +13,40 @@ struct ByWarpgroup {
   static constexpr Format kFormat = Product::kFormat;
   static constexpr int kStripPieces = kBlockKeys * Lines::kStripPieces;
 
-  DEVICE static void start_scores(Sums* scores, const Left* queries, Lines keys) {
-    const u64 first = describe_operand(keys.start);
+  // The operands in shared memory come as their descriptions.
+  DEVICE static void start_scores(Sums* scores, const Left* queries, u64 keys) {
     begin_multiplies();
 #pragma unroll
     for (int k = 0; k < Product::kDepth / 16; ++k) {
       multiply_64_async<kFormat, false>(sums_of(scores), queries[k].words,
-                                        first + (k / 4 * kStripPieces + k % 4 * 2), k > 0);
+                                        keys + (k / 4 * kStripPieces + k % 4 * 2), k > 0);
     }
     commit_multiplies();
   }
 
   // The last strip of values goes on into 16 lines of `ones`, which add up the masses.
-  DEVICE static void start_values(Softmax<Config>& softmax, Lines values, const Piece* ones) {
+  DEVICE static void start_values(Softmax<Config>& softmax, u64 values, u64 ones) {
     constexpr int kLast = Product::kColumns / 64 - 1;
-    const u64 first = describe_operand(values.start);
     pin_values(softmax);
     begin_multiplies();
 #pragma unroll
     for (int key = 0; key < kBlockKeys / 16; ++key) {
       const u32* weights = softmax.weights[key].words;
-      const u64 lines = first + key * 16 * Lines::kStripPieces;
+      const u64 lines = values + key * 16 * Lines::kStripPieces;
 #pragma unroll
       for (int strip = 0; strip < kLast; ++strip) {
         multiply_64_async<kFormat, true>(sums_of(softmax.parts + 4 * strip), weights,
                                          lines + strip * kStripPieces, true);
       }
       multiply_72_async<kFormat>(sums_of(softmax.parts + 4 * kLast), sums_of(&softmax.masses),
-                                 weights, lines + kLast * kStripPieces, describe_operand(ones));
+                                 weights, lines + kLast * kStripPieces, ones);
     }
     commit_multiplies();
+  }
+
+  DEVICE static void end_scores(Sums* scores) {
+    wait_for_multiplies<0>();
+    pin_scores(scores);
   }
 
   DEVICE static void end_values(Softmax<Config>& softmax) {

@@ -35,6 +35,15 @@ DEVICE void arrive(Barrier* barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
+// With no branch, after which the compiler might take a wave's lanes for divergent.
+DEVICE void arrive_if(Barrier* barrier, bool condition) {
+  asm volatile(
+      "{\n.reg .pred go;\nsetp.ne.b32 go, %1, 0;\n@go mbarrier.arrive.shared.b64 _, [%0];\n}" ::"r"(
+          shared_address(barrier)),
+      "r"(int(condition))
+      : "memory");
+}
+
 // Arrives at the same barrier in block `rank` of the cluster.
 DEVICE void arrive_at(Barrier* barrier, int rank) {
   asm volatile(

@@ -21,6 +21,9 @@ DEVICE void init_barrier(Barrier* barrier, int arrivals) {
 }
 DEVICE void publish_barriers() {}
 DEVICE void arrive(Barrier* barrier) { emulate_arrive(barrier, 0); }
+DEVICE void arrive_if(Barrier* barrier, bool condition) {
+  if (condition) arrive(barrier);
+}
 DEVICE void arrive_at(Barrier* barrier, int rank) { emulate_arrive_at(barrier, rank); }
 DEVICE void send_to(int* place, int value, Barrier* barrier, int rank) {
   emulate_send_to(place, value, barrier, rank);
