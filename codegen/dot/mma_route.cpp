@@ -137,6 +137,9 @@ constexpr double kStartBytes = 400;  // A block could read these in the time tha
 constexpr double kEndElements = 8;   // The end of a line costs as much as these.
 constexpr double kSkewRows = 0.08;
 constexpr double kColdSteps = 5;
+// These two are fitted to dense products on an H100.
+constexpr double kLoneWave = 1.03;
+constexpr double kSecondOctet = 3;  // With over 8 rows, waves are slow to copy their own operands.
 
 double estimate(const Gemm& gemm, const Traits& traits, const Traffic& traffic,
                 const Knobs& knobs) {
@@ -184,7 +187,9 @@ double estimate(const Gemm& gemm, const Traits& traits, const Traffic& traffic,
   // small enough that multiplying starts early.
   const double crowding =
       traits.starts_cold ? 1 + kColdSteps / steps : std::min(per_processor / resident, 1.0);
-  return overlapped(overlapped(memory, latency), overlapped(cache, matrix)) * skew +
+  const double lone = traffic.is_dense && knobs.waves == 1 ? kLoneWave : 1;
+  const double many = traffic.is_dense && traffic.rows > 8 ? kSecondOctet : 0;
+  return overlapped(overlapped(memory, latency), overlapped(cache, matrix)) * skew * lone + many +
          traffic.grouping_time(knobs.scan) + crowding - (knobs.combine ? kLaunchTime : 0) -
          (knobs.prefetch ? kMemoryLatency : 0);
 }

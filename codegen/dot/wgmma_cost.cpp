@@ -5,7 +5,6 @@
 // waits, plus its epilogue. Those are counted. What counting misses is in the named shares below.
 
 #include <cmath>
-#include <utility>
 
 #include "codegen/dot/wgmma_schedule.h"
 
@@ -16,6 +15,7 @@ namespace {
 
 // Microseconds.
 constexpr double kStartTime = 3.0;     // Until the first product.
+constexpr double kClusterTime = 1.2;   // To start and end one, unless a sort hides that.
 constexpr double kScoutTime = 2.0;     // To find a tile and write its ticket.
 constexpr double kFoldTime = 0.25;     // A fold's wait for a batch of steps.
 constexpr double kMapTime = 1.5;       // The launch that a fused quantiser saves.
@@ -29,11 +29,17 @@ constexpr double kFoldRows = 64;
 
 // Factors on the time of the products.
 constexpr double kNarrowStrip = 1.35;  // Under 256 lines, each row is read for too few products.
+constexpr double kNarrowDense = 1.05;  // The same, where tiles are full.
 constexpr double kBoxed = 0.96;
+constexpr double kFlipped = 1.19;         // It scales all of a tile's rows, however few it has.
+constexpr double kFlippedCluster = 1.06;  // Four consumers wait for one another.
+constexpr double kTurns = 1.1;         // It hides the epilogue, and has never been faster for that.
 constexpr double kLoneConsumer = 1.3;  // The matrix unit idles while it scales a block.
 constexpr double kHeldScales = 0.9;    // They don't compete with the operands for shared memory.
 
-constexpr double kBothWays = 0.75;  // A factor on the time of L2.
+// Factors on the time of L2.
+constexpr double kBothWays = 0.9;
+constexpr double kLoneReader = 0.6;  // Most processors are idle.
 
 // Computed weights.
 constexpr double kIdleWaves = 0.7;        // Of a scheduler's, which wait at any time.
@@ -42,6 +48,7 @@ constexpr double kBatchOperations = 1.5;  // For each weight of a batch of one i
 // Factors on the time of the epilogue.
 constexpr double kSpooled = 0.95;
 constexpr double kQuantized = 3;
+constexpr double kQuantizedFlipped = 1.3;
 
 // Shares that are added to the time of the memory.
 constexpr double kStreamGaps = 0.01;
@@ -57,6 +64,7 @@ constexpr double kShortRingWaits = 1.1;  // A factor on a strip's time.
 
 // Factors on the time of the memory, for the wrong choice of `evict`. Weights that are read once
 // stream faster if they don't push the rest out of L2, unless the rows don't stay there anyway.
+// A dense product has not been seen to gain.
 constexpr double kEvictedAndReread = 1.3;
 constexpr double kKeptInVain = 1.12;
 constexpr double kEvictedInVain = 1.01;
@@ -69,7 +77,7 @@ constexpr double kClaimed = 0.985;
 constexpr double kClaimedShort = 1.02;
 constexpr int kShortTile = 8;
 // Real routing is less even than this estimate's, which favours room for more rows. But a fold
-// loads scales for all of them.
+// loads scales for all of them, and a dense product's rows are known.
 constexpr double kSkewRows = 0.3;
 constexpr double kScaledRow = 3e-5;
 // Two steps at a time do no harm, and more only help a long walk along k.
@@ -90,14 +98,16 @@ class Model {
                                : std::max(strips_ / traffic_.processors + span_ / 2, span_);
     const double claiming =
         factor_if(knobs_.claim, steps_ * span_ >= kShortTile ? kClaimed : kClaimedShort);
-    const double skew =
-        1 + kSkewRows / knobs_.rows + share_if(gemm_.folds(), kScaledRow * knobs_.rows);
+    const double skew = 1 + share_if(!traffic_.is_dense, kSkewRows / knobs_.rows) +
+                        share_if(gemm_.folds() || traffic_.is_dense, kScaledRow * knobs_.rows);
     // The results would be written and read again, in two bytes each.
     const double quantizer =
         kMapTime + traffic_.rows * traffic_.columns * 4 / (kMemoryBytes * traffic_.processors);
     return overlapped(memory_time(), busiest * strip_time()) * claiming * skew *
+               factor_if(knobs_.turns, kTurns) *
                factor_if(gemm_.folds() && knobs_.batch == 2, kPairedSteps) +
-           kStartTime + traffic_.grouping_time(knobs_.scan) - share_if(knobs_.quantize, quantizer);
+           kStartTime + share_if(traffic_.is_dense && knobs_.cluster > 1, kClusterTime) +
+           traffic_.grouping_time(knobs_.scan) - share_if(knobs_.quantize, quantizer);
   }
 
  private:
@@ -115,14 +125,13 @@ class Model {
   double matrix_time() const {
     const double width = across_ / strips_ * traffic_.over_groups([&](double size) {
       const double tiles = tiles_down(size);
-      if (knobs_.flip)
-        return std::ceil(size / knobs_.row_unit()) * knobs_.row_unit() + kSpareRows * tiles;
+      if (knobs_.flip) return kFlipped * knobs_.rows * tiles;
       if (gemm_.folds()) return size + kFoldRows * tiles;
       return std::max(size + (knobs_.unit / 2.0 + kSpareRows) * tiles, kLeastRows * tiles);
     });
     const double time =
         lines_ * line_bytes_ * width / 2 / kMatrixProducts *
-        factor_if(lines_ < 256 && !knobs_.turns && !traffic_.is_dense, kNarrowStrip) *
+        factor_if(lines_ < 256 && !knobs_.turns, traffic_.is_dense ? kNarrowDense : kNarrowStrip) *
         factor_if(knobs_.box, kBoxed);
     if (gemm_.computes_weights()) {
       const double computing =
@@ -132,6 +141,7 @@ class Model {
     }
     if (!gemm_.folds()) return time;
     if (knobs_.consumers * knobs_.blocks == 1) return time * kLoneConsumer;
+    if (knobs_.flip) return time * factor_if(knobs_.cluster > 1, kFlippedCluster);
     return time * factor_if(budget_.held_chunks > 1 || knobs_.rows <= 16, kHeldScales);
   }
 
@@ -145,10 +155,11 @@ class Model {
     const double lines = traffic_.is_dense && !knobs_.box
                              ? std::max({weights, inputs, kBothWays * (weights + inputs)})
                              : weights + inputs;
-    const double cache = lines * line_bytes_ / kCacheBytes;
-    const double epilogue = (kEpilogueTime + rows_ * lines_ * kResultTime) *
-                            factor_if(knobs_.spool, kSpooled) *
-                            factor_if(knobs_.quantize, kQuantized);
+    const double crowd = std::clamp(strips_ / span_ / traffic_.processors, kLoneReader, 1.0);
+    const double cache = lines * line_bytes_ / kCacheBytes * factor_if(traffic_.is_dense, crowd);
+    const double epilogue =
+        (kEpilogueTime + rows_ * lines_ * kResultTime) * factor_if(knobs_.spool, kSpooled) *
+        factor_if(knobs_.quantize, knobs_.flip ? kQuantizedFlipped : kQuantized);
     const double waits =
         steps_ * std::max(kMemoryLatency / (budget_.buffers - (gemm_.folds() ? knobs_.batch : 1)),
                           share_if(gemm_.folds(), kFoldTime / knobs_.batch));
@@ -168,7 +179,8 @@ class Model {
         traffic_.memory_time() * short_pieces(gemm_, traffic_, knobs_.depth, knobs_.strip()) *
         (1 + kStreamGaps + kRereads * std::min(rereads, 1.0) + gathering * gathered() + gaps);
     if (rereads >= kFewRereads) return time * factor_if(knobs_.evict, kEvictedAndReread);
-    if (traffic_.typical_rows() > kManyRows) return time * factor_if(knobs_.evict, kEvictedInVain);
+    if (traffic_.is_dense || traffic_.typical_rows() > kManyRows)
+      return time * factor_if(knobs_.evict, kEvictedInVain);
     return time * factor_if(!knobs_.evict, kKeptInVain);
   }
 
@@ -199,7 +211,8 @@ bool is_sensible(const Needs& needs, const Traffic& traffic, const Knobs& knobs)
     return false;
   if (knobs.unit == 8 && knobs.rows <= 64) return false;
   if (knobs.turns && gemm.computes_weights()) return false;
-  if ((knobs.flip || knobs.turns) && traffic.typical_rows() < kManyRows) return false;
+  if (knobs.flip && traffic.typical_rows() < kManyRows) return false;
+  if (knobs.turns && std::min<double>(traffic.typical_rows(), knobs.rows) < kManyRows) return false;
   if (knobs.box && traffic.rows <= 16) return false;
   if (knobs.scan && traffic.rows > kMostScannedRows) return false;
   if (knobs.cluster > 1 && traffic.group_sizes.back() <= 8) return false;
@@ -229,27 +242,19 @@ size_t worth_trying(const Gemm& gemm, const Traffic& traffic) {
 }  // namespace
 
 std::vector<Candidate> promising(const Needs& needs, const Traffic& traffic, Shortlist shortlist) {
-  // The model ranks these only among themselves, and they come after the rest.
-  Shortlist untried = shortlist;
+  // These have a list of their own, so that they crowd out no schedule of an older table.
+  Shortlist later = shortlist;
   const auto is_wanted = [&](const Knobs& knobs) { return is_sensible(needs, traffic, knobs); };
   knob_table().for_each_where(is_wanted, [&](const Knobs& knobs) {
     const bool has_fine_unit = knobs.rows > 64 && !knobs.flip && !needs.gemm.computes_weights();
     if (has_fine_unit != (knobs.unit == 8) || !is_legal(needs, knobs)) return;
-    (knobs.flip || knobs.turns ? untried : shortlist)
+    (knobs.flip || knobs.turns ? later : shortlist)
         .offer(kind_of(needs.gemm, knobs), Model(needs, traffic, knobs).time(),
                [&] { return knob_table().print(knobs); });
   });
   const size_t count = worth_trying(needs.gemm, traffic);
   std::vector<Candidate> candidates = shortlist.cheapest(count);
-  const double least = candidates.empty() ? 0 : candidates.front().cost;
-  // But with e4m3 and large groups, the first that is flipped has always been the faster.
-  bool leads = needs.gemm.dtype == DType::E4M3 && needs.gemm.folds() && !traffic.is_dense &&
-               traffic.typical_rows() >= 2 * kManyRows;
-  for (Candidate& each : untried.cheapest(count / 2)) {
-    each.cost = std::exchange(leads, false) ? std::nextafter(least, 0)
-                                            : std::max(each.cost, std::nextafter(least, HUGE_VAL));
-    candidates.push_back(std::move(each));
-  }
+  std::ranges::copy(later.cheapest(count / 2), std::back_inserter(candidates));
   return candidates;
 }
 

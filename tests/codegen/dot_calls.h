@@ -17,6 +17,7 @@ struct Call {
   std::string bindings;
   // One special float would make a whole row NaN, and hide its other terms.
   TrialOptions options{.special_floats = false, .exponent = -2};
+  int processors = 2;
 
   Call with(Placing placing, std::initializer_list<const char*> names) const {
     Call call = *this;
@@ -30,7 +31,7 @@ using Chooser =
     FunctionRef<codegen::StageSchedule(const std::vector<codegen::StageSchedule>& offered)>;
 
 inline void check(std::string_view target, Call call, Chooser choose) {
-  const auto device = emulated_device(target, 2, call.options.seed);
+  const auto device = emulated_device(target, call.processors, call.options.seed);
   call.options.unit = device->target().unit;
   const Trial trial(call.kernel, call.bindings, call.options);
   const codegen::Problem problem = trial.problem(device->target());

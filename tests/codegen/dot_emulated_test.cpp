@@ -96,6 +96,18 @@ TEST(EmulatedWgmma, ClaimedTiles) {
   check("sm_90a", moe(60, 3, 2, 648, 64), "wgmma rows=48 claim=1");
 }
 
+// Each has one tile more than a whole wave, and a k that is long enough for that to matter.
+TEST(EmulatedWgmma, BlocksShareTheRowsOfALastWave) {
+  const auto on = [](int processors, Call call) {
+    call.processors = processors;
+    return call;
+  };
+  check("sm_90a", on(3, gemm(137, 256, 2048)), "wgmma rows=144 unit=8 consumers=1 box=1");
+  check("sm_90a", on(3, gemm(9, 256, 2048)), "wgmma rows=144 consumers=1");
+  check("sm_90a", on(4, gemm(180, 192, 2048)), "wgmma rows=96 consumers=1 cluster=2");
+  check("sm_90a", on(2, moe(70, 3, 2, 2048, 64)), "wgmma rows=96 consumers=1 claim=1");
+}
+
 TEST(EmulatedWgmma, SpooledResults) {
   check("sm_90a", moe(90, 3, 2, 328, 136), "wgmma rows=80 unit=8 spool=32 cluster=2 claim=1");
   check("sm_90a", gemm(150, 264, 72), "wgmma rows=144 unit=8 slices=2 spool=32");

@@ -40,19 +40,27 @@ class FlippedAtom {
     return slice * kSliceLines + fragment * Fragment::kLines + Fragment::line(own_line);
   }
 
+  struct Operands {
+    u64 inputs;
+    u64 weights;
+  };
+
+  DEVICE Operands operands_in(const Buffer<Config>& buffer) const {
+    return {describe_operand(buffer.inputs[0][consumer_row()]),
+            describe_operand(buffer.weights[0][0][0])};
+  }
+
   // Starts to multiply one part's whole step, from zero.
-  DEVICE void start(const Buffer<Config>& buffer, int part, PartSums& sums) const {
+  DEVICE static void start(const Operands& operands, int part, PartSums& sums) {
     constexpr int kLineElements = Buffer<Config>::kLineElements;
-    const u64 inputs = describe_operand(buffer.inputs[0][consumer_row()]);
-    const u64 weights = describe_operand(buffer.weights[0][0][0]);
 #pragma unroll
     for (int k = 0; k < Config::kDepth; k += kDepth) {
       const int panel = k / kLineElements;
       const int piece = k % kLineElements / Product::kPieceElements;
       const int line = (panel * kParts + part) * kSliceLines;
       multiply_async<Product::kFormat, kSliceLines>(
-          sums, inputs + (panel * Config::kRows * kLinePieces + piece),
-          weights + (line * kLinePieces + piece), k > 0);
+          sums, operands.inputs + (panel * Config::kRows * kLinePieces + piece),
+          operands.weights + (line * kLinePieces + piece), k > 0);
     }
   }
 

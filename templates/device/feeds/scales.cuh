@@ -11,6 +11,8 @@ struct Leg {
   using Fragment = NvidiaFragment;
   static constexpr int kRuns = ceil_div(Config::kStrip, Product::kScaleColumns);
   static constexpr int kOwnRows = kChunkRows / Fragment::kRowLanes;
+  // From a row's scales to those of the same row in its chunk's second band.
+  static constexpr int kBandStep = Fragment::kOwnRows;
 
   // Of the rows that a consumer's lane has in a chunk, so that one wide read gets them.
   struct alignas(16) LaneScales {
@@ -23,7 +25,7 @@ struct Leg {
   DEVICE typename Product::RowScales& of_row(int step, u32 row) {
     const u32 band = row % kChunkRows / Fragment::kRows;
     return lanes[step][row / kChunkRows][Fragment::row_lane_of(row)]
-        .rows[band * Fragment::kOwnRows + row % Fragment::kOwnRows];
+        .rows[band * kBandStep + row % Fragment::kOwnRows];
   }
 
   // Neighbouring lanes load one row's scales for neighbouring blocks, and all loads go together.

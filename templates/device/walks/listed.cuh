@@ -40,7 +40,19 @@ class ListedWalk {
     }
   }
 
-  DEVICE FoundTile find_next(int& number, int rank) const { return find(number, rank); }
+  // Where the last wave of tiles would leave most blocks idle, several share each one's rows.
+  DEVICE FoundTile find_next(int& number, int rank) const {
+    if (kMostParts == 1 || step_count<Config>(product_) < kLongWalk) return find(number, rank);
+    const u32 count = shuffle(through_lane_, kWave - 1);
+    const u32 takers = block_count() / kCluster;
+    const u32 last_wave = count % takers;
+    const int into = number - (count - last_wave);
+    if (into < 0 || last_wave == 0) return find(number, rank);
+    const int parts = minimum(int(takers / last_wave), kMostParts);
+    FoundTile found = find(number - into + into / parts, rank);
+    if (found.tile.rows > 0) narrow(found, into % parts, parts);
+    return found;
+  }
 
   DEVICE int row(const FoundTile& found, int place) const {
     return List::row(product_, found.first + place);
@@ -56,6 +68,11 @@ class ListedWalk {
   // Neighbouring numbers go down a band of this many bundles before they go across, so that the
   // tiles in flight share both rows and weights in L2.
   static constexpr int kBand = ceil_div(2048, kBundleRows);
+
+  // Shorter tiles, in steps, leave too little of a last wave to gain from.
+  static constexpr int kLongWalk = 32;
+  // A tile of fewer rows takes about as long, since its weights set the pace.
+  static constexpr int kMostParts = maximum(Config::kRows / maximum(48, Config::kRowUnit), 1);
 
   DEVICE int start(int group) const { return List::start(product_, group); }
 
@@ -76,7 +93,17 @@ class ListedWalk {
     return bundles(rows) * column_tiles<Config>(product_) - numbers_apart(rows) * (kCluster - 1);
   }
 
-  // A group's rows are shared evenly among its tiles, in units of Config::kRowUnit.
+  // Keeps one of so many even shares of the rows, in units of Config::kRowUnit.
+  DEVICE static void narrow(FoundTile& found, int share, int shares) {
+    int& rows = found.tile.rows;
+    const int units = ceil_div(rows, Config::kRowUnit);
+    const int least = units / shares;
+    const int larger = units % shares;
+    const int offset = minimum((share * least + minimum(share, larger)) * Config::kRowUnit, rows);
+    found.first += offset;
+    rows = minimum((least + (share < larger)) * Config::kRowUnit, rows - offset);
+  }
+
   DEVICE FoundTile place(int group, int rows, int number, int rank) const {
     if (number < numbers_apart(rows)) {
       return {{group, (number * kCluster + rank) * Config::kColumns, rows}, start(group), true};
@@ -86,13 +113,9 @@ class ListedWalk {
     const int per_band = kBand * column_tiles<Config>(product_);
     const int band_start = number / per_band * kBand;
     const int height = minimum(kBand, down - band_start);
-    const int share = (band_start + number % per_band % height) * kCluster + rank;
-    const int units = ceil_div(rows, Config::kRowUnit);
-    const int least = units / (down * kCluster);
-    const int larger = units % (down * kCluster);
-    const int offset = minimum((share * least + minimum(share, larger)) * Config::kRowUnit, rows);
-    const int own = minimum((least + (share < larger)) * Config::kRowUnit, rows - offset);
-    return {{group, number % per_band / height * Config::kColumns, own}, start(group) + offset};
+    FoundTile found{{group, number % per_band / height * Config::kColumns, rows}, start(group)};
+    narrow(found, (band_start + number % per_band % height) * kCluster + rank, down * kCluster);
+    return found;
   }
 
   const Product& product_;
