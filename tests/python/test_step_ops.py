@@ -157,6 +157,18 @@ def test_sampling_matches_its_formula_whatever_the_batch():
     )
 
 
+def test_the_filters_keep_what_a_sort_would_however_few_runs_they_read():
+    spreads = tensor([0, 0.01, 1, 3, 10, 100]).repeat(8)
+    logits, (rest, filters) = (randn(48, 5000) * spreads[:, None]).bfloat16(), settings_for(48)
+    kernel = isobit.load("sample_cutoff").with_options(short=True)
+    kept = logits >= kernel(logits, rest[2], *filters.values())[:, None]
+    for t, row in enumerate(logits.cpu()):
+        temperature, *settings = (each[t].item() for each in (rest[2], *filters.values()))
+        is_likely = (row.float() - row.max()) / temperature > -25
+        wanted = distribution(row, temperature, *settings) > 0
+        assert torch.equal(kept[t].cpu()[is_likely], wanted[is_likely]), (t, settings)
+
+
 def test_sampling_gives_each_token_its_share_and_survives_odd_rows():
     count, chances = 4000, tensor([0.5, 0.3, 0.0, 0.15, 0.05])
     ramp, ones = torch.arange(count, device=DEVICE), torch.ones(count, device=DEVICE)
