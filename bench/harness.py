@@ -159,9 +159,12 @@ class BestConfigs:
         if len(candidates) == 1:
             return candidates[0]
         timed, failures = [], []
+        graphs: dict[str, Graph] = {}
         for config in candidates:
+            graphs.clear()
+            torch.cuda.empty_cache()  # A capture can't free the memory of earlier graphs.
             try:
-                graphs = {peer.name: trial.capture(peer, config, trial.check_peer)}
+                graphs[peer.name] = trial.capture(peer, config, trial.check_peer)
             except Exception as error:  # A tile may need more shared memory than the GPU has.
                 failures.append(error)
                 continue

@@ -85,8 +85,10 @@ def peers(rows_per_expert: float, dtype: torch.dtype) -> list[Contender[Batch]]:
         found.append(
             Contender("matmul_ogs", functools.partial(_ogs, ogs), _ogs_configs(rows_per_expert))
         )
-    if sonic := installed("sonicmoe.functional"):
-        found.append(Contender("SonicMoE", functools.partial(_sonic, sonic), ahead="no"))
+    # Its tiles have 128 rows or more.
+    if rows_per_expert >= 32 and (sonic := installed("sonicmoe.functional")):
+        prepare = functools.partial(_sonic, sonic)
+        found.append(Contender("SonicMoE", prepare, _SONIC_CONFIGS, ahead="no"))
     if dtype == torch.bfloat16:
         found.append(Contender("grouped_mm", _grouped_mm))
     return found
@@ -210,8 +212,23 @@ def ogs_layer(
     return call
 
 
-def _sonic(sonic: ModuleType, batch: Batch, _: Config) -> Callable[[], Tensor]:
-    """The two steps of its layer, whose public functions would also sort. It tunes itself."""
+# The second product's tile. Its own search takes minutes for each row, and ends among these.
+_SONIC_FIRST = {"tile_n": 256, "pingpong": False, "cluster_m": 2, "cluster_n": 1}
+_SONIC_CONFIGS = [
+    {"tile_n": columns, "pingpong": columns < 256, "cluster_m": rows, "cluster_n": 3 - rows}
+    for columns in (128, 192, 208, 256)
+    for rows in (1, 2)
+]
+
+
+def _sonic(sonic: ModuleType, batch: Batch, config: Config) -> Callable[[], Tensor]:
+    """The two steps of its layer, whose public functions would also sort."""
+    from quack import autotuner, gemm_config, gemm_interface
+
+    def fix_tile(product: Any, tile: Config) -> None:
+        chosen = gemm_config.GemmConfig(tile_m=128, is_dynamic_persistent=False, **tile)
+        product.configs = [autotuner.AutotuneConfig(config=chosen)]
+
     tokens, top_k = batch.topk_ids.shape
     order, inverse = batch.order.int(), batch.order.argsort().int()
     starts = torch.nn.functional.pad(batch.counts.cumsum(0), (1, 0)).int()
@@ -219,6 +236,8 @@ def _sonic(sonic: ModuleType, batch: Batch, _: Config) -> Callable[[], Tensor]:
     w1, w2 = (w.permute(1, 2, 0) for w in (batch.weights.w1_interleaved, batch.weights.w2))
 
     def call() -> Tensor:
+        fix_tile(gemm_interface.gemm_gated_tuned, _SONIC_FIRST)
+        fix_tile(gemm_interface.gemm_tuned, config)
         act, _ = sonic._UpProjection.apply(batch.x, w1, None, starts, len(order), *routing, True)
         out: Tensor = sonic._DownProjection.apply(
             act, None, w2, None, batch.topk_weights, starts, tokens, *routing

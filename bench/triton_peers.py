@@ -132,21 +132,27 @@ def weigh_slots(parts: Tensor, places: Tensor, weights: Tensor) -> Tensor:
 
 
 @triton.jit
-def _quantise(x, codes, scales, groups, GROUP: tl.constexpr, GROUPS: tl.constexpr):
-    group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+def _quantise(x, codes, scales, groups, row_step, step, WIDTH: tl.constexpr, GROUP: tl.constexpr):
+    group = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)
     at = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     inside = group < groups
     values = tl.load(x + at, mask=inside[:, None], other=0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / 448
     tl.store(codes + at, (values / scale[:, None]).to(tl.float8e4nv), mask=inside[:, None])
-    tl.store(scales + group, scale, mask=inside)
+    tl.store(scales + group // WIDTH * row_step + group % WIDTH * step, scale, mask=inside)
 
 
-def quantise(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    """A contiguous matrix as e4m3 codes and a scale for each group, many groups to a block."""
+def quantise(x: Tensor, group: int, by_column: bool = False) -> tuple[Tensor, Tensor]:
+    """A contiguous matrix as e4m3 codes and a scale for each group, many groups to a block.
+
+    DeepGEMM wants the scales `by_column`, with each column aligned to 16 bytes.
+    """
     codes = torch.empty_like(x, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty(len(x), x.shape[1] // group, dtype=torch.float32)
-    _quantise[(triton.cdiv(scales.numel(), 32),)](x, codes, scales, scales.numel(), group, 32)
+    rows, width = len(x), x.shape[1] // group
+    strides = (1, triton.cdiv(rows, 4) * 4) if by_column else (width, 1)
+    scales = x.new_empty_strided((rows, width), strides, dtype=torch.float32)
+    blocks = triton.cdiv(rows * width, 32)
+    _quantise[(blocks,)](x, codes, scales, rows * width, *strides, width, group)
     return codes, scales
 
 
