@@ -332,13 +332,11 @@ TEST_F(Files, TheShippedTableServesModelsLayersAndRouters) {
   EXPECT_EQ(runtime::choose_schedule(subject.specialization, subject.dyn).origin, "shipped");
 }
 
-TEST(Models, EachPackedBenchmarkCopiesItsCodesAndMostAreInTheShippedTable) {
+TEST(Models, EachPackedBenchmarkCopiesItsCodesAndIsInTheShippedTable) {
   for (const Case& item : read_workload("bench/workloads/moe_packed.json", DeviceKind::Cuda)) {
     const tuner::Subject subject = tuner::subject_of(item, find_target("sm_90a"));
     const auto choice = runtime::choose_schedule(subject.specialization, subject.dyn);
-    if (item.kernel.signature().name != "gpt_oss") {
-      EXPECT_TRUE(choice.origin == "shipped" && choice.exact) << name_of(item);
-    }
+    EXPECT_TRUE(choice.origin == "shipped" && choice.exact) << name_of(item);
     for (const auto& note : codegen::explain(subject.specialization.problem, choice.schedule)) {
       EXPECT_THAT(note.reason, ::testing::Not(HasSubstr("loaded one by one"))) << name_of(item);
     }
