@@ -87,6 +87,43 @@ def test_batches_padding_packing_and_caches_change_no_bit(name):
         assert_same_bits(step.logits, logits[1:, start:end])
 
 
+@torch.no_grad()
+def test_sequences_are_split_where_positions_restart():
+    (model, theirs), ids = exact_and_float32("qwen3"), tokens(1, 6)
+    alone, row = model(ids).logits[0], torch.cat((tokens(1, 3), ids, tokens(1, 2)), 1)
+    positions = torch.tensor([[*range(3), *range(6), 0, 0]], device=DEVICE)
+    for labels in ([1] * 11, [1] * 9 + [0, 0], [0, 1, 1] + [2] * 6 + [0, 0]):
+        mask = torch.tensor([labels, [0] * 11, labels], device=DEVICE)
+        for logits in model(row.expand(3, -1), mask, positions).logits[::2]:
+            assert_same_bits(logits[3:9], alone)
+    bounds = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 3, 9, 10, 11]))
+    packed = model(row, position_ids=positions, **bounds)
+    assert_same_bits(packed.logits[0, 3:9], alone)
+
+    gap = torch.tensor([[0, 1, 2, 10, 11, 12]], device=DEVICE)
+    assert distance(*(each(ids, position_ids=gap).logits for each in (model, theirs))) < 0.02
+
+    cache = model(ids).past_key_values
+    for message, arguments in {
+        "cu_seq_lens_q needs position_ids": bounds,
+        "attention_mask numbers several": {"attention_mask": mask[:1]},
+        "a cache of packed sequences": {"past_key_values": packed.past_key_values},
+        "restart in a row that continues": {"past_key_values": cache, "position_ids": gap[:, :1]},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            model(row, **arguments)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm4_moe", "gpt_oss", "qwen3_moe-fp8"])
+def test_a_chunk_of_only_padding_extends_the_cache(name):
+    model, ids = exact.make_exact(MODELS[name]().to(DEVICE)), tokens(1, 5)
+    ids[:, :2] = 0
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    chunked = model.generate(ids, attention_mask=ids.sign(), prefill_chunk_size=2, **options)
+    whole = model.generate(ids[:, 2:], **options)
+    assert_same_bits(torch.cat(chunked.logits), torch.cat(whole.logits))
+
+
 def test_a_trainers_forward_pass_equals_its_rollout():
     model, prompt = exact.make_exact(random_model("mixtral").to(DEVICE)), tokens(2, 4)
     options = {"do_sample": True, "output_logits": True, "return_dict_in_generate": True}
@@ -138,6 +175,8 @@ def test_packed_experts_have_the_bits_and_the_gradients_of_their_values(tmp_path
         ("qwen3_next", {}, "linear attention"),
         ("gemma", {}, "model_type 'gemma'"),
         ("llama", {"hidden_act": "gelu"}, "activation 'gelu'"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen3", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"head_dim": 32}, "heads of 32"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
     ],
@@ -149,6 +188,42 @@ def test_a_part_that_is_not_exact_is_refused_by_name(model_type, changes, part):
     with pytest.raises(ValueError, match=part):
         exact.make_exact(model)
     assert "forward" not in vars(model.model)
+
+
+class Tripled(torch.nn.Linear):
+    def forward(self, x):
+        return 3 * super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("model.layers.0.mlp.act_fn", torch.nn.ReLU),
+        ("model.layers.1.mlp.down_proj", Tripled),
+        ("model.norm", torch.nn.LayerNorm),
+        ("lm_head", Tripled),
+    ],
+)
+def test_a_replaced_module_is_refused_by_name(name, kind):
+    model = random_model("qwen3")
+    model.get_submodule(name).__class__ = kind
+    with pytest.raises(ValueError, match=f"{name.removeprefix('model.')}, a {kind.__name__} whose"):
+        exact.make_exact(model)
+
+
+def test_wrong_inputs_are_named():
+    model, ids = exact.make_exact(random_model("qwen3").to(DEVICE)), tokens(1, 3)
+    with pytest.raises(ValueError, match=r"input_ids is \[3\], but must be \[batch, length\]"):
+        model(ids[0])
+    for additive in ([-1e9, 0, 0], [0.0, 0, 0]):
+        with pytest.raises(ValueError, match="as an additive mask does"):
+            model(ids, torch.tensor([additive]))
+    model.train().gradient_checkpointing_enable()
+    with pytest.raises(ValueError, match=r"gradient checkpointing.*eval\(\)"):
+        model.generate(ids, max_new_tokens=2)
+    model.model.layers[0].mlp.forward = lambda x: x
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp, a Qwen3MLP whose forward is from"):
+        model(ids)
 
 
 def test_what_comes_later_is_refused_too():

@@ -17,7 +17,7 @@ class Sequences:
     """A step's sequences. Each has `lengths` tokens, of which the last `new` are the step's."""
 
     def __init__(self, lengths: Sequence[int], new: Sequence[int], device: torch.device) -> None:
-        self._lengths, self._new, self._device = lengths, new, device
+        self.lengths, self.new, self._device = lengths, new, device
         pages = [-(-length // _PAGE) for length in lengths]
         self._page_starts = [0, *itertools.accumulate(pages)]
         # Few widths of the table mean few plans. What lies past a sequence's end is not read.
@@ -32,12 +32,12 @@ class Sequences:
 
     def _last(self, counts: Sequence[int], starts: Sequence[int]) -> Tensor:
         """The positions of each sequence's last tokens, plus that sequence's start."""
-        triples = zip(starts, self._lengths, counts, strict=False)
+        triples = zip(starts, self.lengths, counts, strict=False)
         runs = [torch.arange(start + end - count, start + end) for start, end, count in triples]
         return torch.cat(runs).to(self._device)
 
     def positions(self) -> Tensor:
-        return self._last(self._new, [0] * len(self._new))
+        return self._last(self.new, [0] * len(self.new))
 
     def attend(
         self,
@@ -49,7 +49,7 @@ class Sequences:
         held: Sequence[int] | None = None,
     ) -> Tensor:
         """`k` and `v` have each sequence's last `held` tokens, and by default all of them."""
-        counts = tuple(self._lengths if held is None else held)
+        counts = tuple(self.lengths if held is None else held)
         if counts not in self._slots:
             self._slots[counts] = self._last(counts, [_PAGE * each for each in self._page_starts])
 
@@ -60,7 +60,7 @@ class Sequences:
             return y
 
         def formula(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-            parts = q.split_with_sizes(self._new), *(x.split_with_sizes(counts) for x in (k, v))
+            parts = q.split_with_sizes(self.new), *(x.split_with_sizes(counts) for x in (k, v))
             present = (each for each in zip(*parts, strict=True) if len(each[0]))
             return torch.cat([_attention(q, k, v, window, sinks) for q, k, v in present])
 

@@ -51,6 +51,10 @@ def _refuse_other_parts(config: Any) -> None:
         raise inexact("attention that isn't causal (is_causal)")
     if config.hidden_act != "silu":
         raise inexact(f"the activation {config.hidden_act!r} (hidden_act)")
+    # In the other families transformers ignores the factor, so the model has no one meaning.
+    factor = config.rope_parameters.get("partial_rotary_factor")
+    if factor not in (None, 1) and config.model_type != "glm4_moe":
+        raise inexact(f"partial RoPE in {config.model_type} (partial_rotary_factor)")
 
 
 def _windows(config: Any) -> list[int | None]:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+from transformers.activations import ACT2FN
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from isobit._packed import Packed
@@ -19,6 +21,15 @@ Model = TypeVar("Model")
 # Later versions of transformers have the shorter name.
 _CACHE = "cache" if "cache" in BaseModelOutputWithPast.__annotations__ else "past_key_values"
 _RANDOM_IN_TRAINING = ("attention_dropout", "router_jitter_noise")
+_SILUS = (torch.nn.SiLU, type(ACT2FN["silu"]))
+# Beside a family's own file, these hold the plain and quantised modules that the step stands for.
+_KNOWN_CODE = (
+    "torch.nn.modules.linear",
+    "transformers.integrations.finegrained_fp8",
+    "transformers.integrations.mxfp4",
+    "compressed_tensors.",
+    "isobit.",
+)
 
 
 def make_exact(model: Model) -> Model:
@@ -57,6 +68,20 @@ def _check_modules(model: Any, decoder: Decoder) -> None:
             raise inexact(f"the model's {name}")
     if any(hasattr(layer, "_hf_hook") for layer in base.layers):
         raise inexact("a model that a device_map has split or offloaded")
+    for name, module in model.named_modules():
+        if module in (*base.layers, base.norm, base.rotary_emb, getattr(model, "lm_head", None)):
+            _check_code(decoder, name, module)
+
+
+def _check_code(decoder: Decoder, name: str, module: Any) -> None:
+    """The step takes this module's tensors and never calls it, so other code would be left out."""
+    source = str(getattr(module.forward, "func", module.forward).__module__)
+    if name.endswith("act_fn"):
+        is_known = type(module) in _SILUS and "forward" not in vars(module)
+    else:
+        is_known = source.startswith((f"transformers.models.{decoder.family}.", *_KNOWN_CODE))
+    if not is_known:
+        raise inexact(f"{name}, a {type(module).__name__} whose forward is from {source},")
 
 
 def _read(decoder: Decoder, index: int, layer: Any) -> Layer:
@@ -64,7 +89,11 @@ def _read(decoder: Decoder, index: int, layer: Any) -> Layer:
     for name, form in getattr(getattr(layer.mlp, "experts", None), "_isobit_forms", {}).items():
         named[f"mlp.experts.{name}"] = Packed(named[f"mlp.experts.{name}"], form)
     tensors = Tensors(f"layers.{index}.", named.items())
-    return read_layer(tensors, decoder.heads, is_transposed=decoder.family == "gpt_oss")
+    weights = read_layer(tensors, decoder.heads, is_transposed=decoder.family == "gpt_oss")
+    for name, module in layer.named_modules(prefix=f"layers.{index}"):
+        if module is not layer:
+            _check_code(decoder, name, module)
+    return weights
 
 
 def _read_head(head: Any) -> _parts.Matrix:
@@ -113,6 +142,8 @@ class _Step:
     ) -> Tensor:
         if self.cache is not None:
             kept = self.cache.update(*(self.padded(x).transpose(1, 2) for x in (k, v)), index)
+        if not len(q):  # A step of only padding just extends the cache.
+            return q
         if self.cache is None or self.mask.shape[1] == self.width:
             return self.sequences.attend(q, k, v, window, sinks)
         # A cache for a window has dropped its first columns, whether or not they were padding.
@@ -130,29 +161,77 @@ class _Step:
         return self.sequences.attend(q, k, v, window, sinks, held.tolist())
 
 
+def _read_mask(given: Any, shape: list[int]) -> Tensor:
+    """On the CPU. Padding has 0, and a token has 1 or the number of its sequence."""
+    if given is None:
+        return torch.ones(shape, dtype=torch.bool)
+    if not isinstance(given, Tensor) or list(given.shape) != shape:
+        found = list(given.shape) if isinstance(given, Tensor) else type(given).__name__
+        raise ValueError(f"attention_mask is {found}, but must be {shape}")
+    mask = given.cpu()
+    if (mask < 0).any() or (mask.is_floating_point() and not mask.any()):
+        raise ValueError(
+            "attention_mask has negative values or only 0.0, as an additive mask does; pass "
+            "integers, with 1 for a token and 0 for padding"
+        )
+    return mask
+
+
+def _packed_lengths(labels: Tensor, earlier: int, positions: Tensor | None) -> list[int]:
+    """The sequences' lengths if a row has several. `positions` are those of the new tokens."""
+    batches, columns = labels.nonzero().unbind(1)
+    # Cached tokens have at least the positions that counting them gives.
+    places = labels.bool().cumsum(1)[batches, columns] - 1
+    if positions is not None:
+        places[columns >= earlier] = positions.to(places)
+    in_row = batches.diff() == 0
+    restarts = in_row & (places.diff() <= 0)
+    if (in_row & ~restarts & (labels[batches, columns].diff() != 0)).any():
+        raise ValueError(
+            "attention_mask numbers several sequences in a row; pass position_ids that restart "
+            "with each"
+        )
+    if not restarts.any():
+        return []
+    if earlier:
+        raise ValueError(
+            "position_ids restart in a row that continues a cache; give each sequence a row of "
+            "its own, and pad on the left"
+        )
+    starts = (restarts | ~in_row).nonzero()[:, 0] + 1
+    return [b - a for a, b in itertools.pairwise([0, *starts.tolist(), len(batches)])]
+
+
+def _check_bounds(sequences: Sequences, settings: dict[str, Any]) -> None:
+    for name, counts in (("cu_seq_lens_q", sequences.new), ("cu_seq_lens_k", sequences.lengths)):
+        if (given := settings.get(name)) is None:
+            continue
+        if {*torch.as_tensor(given).flatten().tolist()} != {0, *itertools.accumulate(counts)}:
+            raise ValueError(
+                f"{name} needs position_ids that restart at its bounds, and only there"
+            )
+
+
 def _make_step(
     decoder: Decoder, x: Tensor, given: Any, positions: Tensor | None, cache: Any, routers: bool
 ) -> _Step:
     (batch, width), earlier = x.shape[:2], 0 if cache is None else cache.get_seq_length()
-    mask = torch.ones(batch, earlier + width, dtype=torch.bool)
-    if given is not None:
-        if not isinstance(given, Tensor) or given.shape != mask.shape:
-            found = list(given.shape) if isinstance(given, Tensor) else type(given).__name__
-            raise ValueError(f"attention_mask is {found}, but must be {list(mask.shape)}")
-        mask = given.bool().cpu()
+    if earlier and getattr(cache, "_isobit_is_packed", False):
+        raise ValueError("a cache of packed sequences can't be continued; give each its own row")
+    labels = _read_mask(given, [batch, earlier + width])
+    mask = labels.bool()
     is_new = mask[:, earlier:]
-    if not is_new.any():
+    if not is_new.numel() or (cache is None and not is_new.any()):
         raise ValueError("there is no token to compute")
     rows = is_new.flatten().nonzero()[:, 0].to(x.device)
-    lengths, new = mask.sum(1).tolist(), is_new.sum(1).tolist()
     if positions is not None:
-        positions = positions.expand(batch, width)
-        if given is None and not earlier:
-            # Sequences that are packed in a row start where the positions don't go on.
-            starts = positions.diff(prepend=positions[:, :1]).flatten().ne(1).nonzero()[:, 0]
-            lengths = new = starts.diff(append=starts.new_tensor([batch * width])).tolist()
-        positions = positions.flatten()[rows]
-    sequences = Sequences(lengths, new, x.device)
+        positions = positions.expand(batch, width).flatten()[rows]
+    packed = _packed_lengths(labels, earlier, positions)
+    if cache is not None:
+        cache._isobit_is_packed = bool(packed)
+    sequences = Sequences(
+        packed or mask.sum(1).tolist(), packed or is_new.sum(1).tolist(), x.device
+    )
     rope = decoder.rope_at(sequences.positions() if positions is None else positions)
     return _Step(mask, width, rows, sequences, rope, cache, [] if routers else None)
 
@@ -186,13 +265,18 @@ def _run_model(
     try:
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("pass either input_ids or inputs_embeds")
+        if input_ids is not None and input_ids.dim() != 2:
+            raise ValueError(f"input_ids is {list(input_ids.shape)}, but must be [batch, length]")
         for name in ("output_attentions", *(_RANDOM_IN_TRAINING if base.training else ())):
             if is_on(name):
                 raise inexact(name)
         if settings.get("is_causal") is False:
             raise inexact("attention that isn't causal")
         if base.training and base.gradient_checkpointing:
-            cache = None
+            if cache is not None:
+                raise ValueError(
+                    "gradient checkpointing can't use a cache in training; call model.eval() first"
+                )
         elif cache is None and is_on("use_cache"):
             cache = DynamicCache(config=config)
         if cache is not None and type(cache) is not DynamicCache:
@@ -200,6 +284,7 @@ def _run_model(
         x = base.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         routers = is_on("output_router_logits")
         step = _make_step(decoder, x, attention_mask, position_ids, cache, routers)
+        _check_bounds(step.sequences, settings)
     except ValueError as error:
         raise ValueError(f"make_exact: {error}") from None
     _take_head(model)  # Resizing the vocabulary makes a new one.
