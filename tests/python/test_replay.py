@@ -101,9 +101,24 @@ def test_one_changed_token_weight_or_bit_is_caught(tmp_path, capsys):
     said = finding([lines[0], lines[1] | {"logprobs": nudged, "id": "b"}])
     assert ":2 (id 'b'): token_ids[0], the token 31," in said
     assert "1 of 2 records differ" in said
+    assert "may have lost digits" in said
     model.model.layers[0].self_attn.v_proj.weight.data[3, 5] += 0.0625
     model.save_pretrained(tmp_path)
-    assert ":1: prompt_token_ids[" in finding(lines)
+    assert ":1: prompt_token_ids[" in (said := finding(lines))
+    assert "lost digits" not in said
+
+
+def test_a_servers_choices_replay_and_empty_ones_are_counted(tmp_path, capsys):
+    line = serve(random_model("llama"), tmp_path)[0]
+    pairs = zip(line["prompt_token_ids"], line["prompt_logprobs"], strict=True)
+    choice = line | {"index": 0, "text": "a", "finish_reason": "length", "stop_reason": None}
+    choice["logprobs"] = {"token_logprobs": line["logprobs"], "tokens": ["a", "", ""]}
+    choice["prompt_logprobs"] = [x and {token: {"logprob": x, "rank": 2}} for token, x in pairs]
+    empty = {"prompt_token_ids": [5], "token_ids": [], "logprobs": {"token_logprobs": []}}
+    assert status_of(tmp_path, [empty, choice]) == 0
+    assert re.match("skipped 1 of 2 records.*\nall 9 log-prob", capsys.readouterr().out)
+    with pytest.raises(ValueError, match="holds no record with a log-probability"):
+        status_of(tmp_path, [empty])
 
 
 def test_the_command_tells_the_matrix_units_apart(tmp_path):
@@ -116,7 +131,9 @@ def test_the_command_tells_the_matrix_units_apart(tmp_path):
 GOOD = {"prompt_token_ids": [1, 2], "token_ids": [3], "logprobs": [-1.5]}
 BAD = {
     '{"prompt_token_ids": [1': "it is not JSON",
-    "[1]": "must be a JSON object",
+    "[1]": "must be a JSON object on one line",
+    json.dumps(GOOD, indent=1): "must be a JSON object on one line",
+    json.dumps(GOOD | {"logprobs": {"content": []}}): "logprobs must be a list",
     '{"format": "isobit-records", "version": 2}': "version 2, from a newer isobit",
     '{"format": "isobit-table", "version": 1}': "a line with a format or a version must be",
     json.dumps(GOOD | {"logprob": []}): "the key 'logprob' is unknown",
@@ -155,6 +172,9 @@ def test_other_mistakes_are_named(tmp_path):
         status_of(tmp_path, [GOOD, GOOD | {"token_ids": [100]}])
     with pytest.raises(ValueError, match="sm_91"):
         status_of(tmp_path, [GOOD], "sm_91")
+    model.model.save_pretrained(tmp_path / "base")
+    with pytest.raises(ValueError, match=r"lacks the prefix 'model\.'"):
+        status_of(tmp_path / "base", [GOOD])
     model.model.layers[1].mlp.extra = torch.nn.Linear(2, 2, bias=False)
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"model\.layers\.1\.mlp\.extra\.weight belongs to a part"):

@@ -34,6 +34,11 @@ class Checkpoint:
             for name in shard.entries:
                 if self._homes.setdefault(name, shard.path) != shard.path:
                     raise ValueError(f"{name} is in both {self._homes[name]} and {shard.path}")
+                if _KNOWN.match(f"model.{name}"):
+                    raise ValueError(
+                        f"{name} lacks the prefix 'model.', as in a checkpoint of a base model; "
+                        "save the causal language model, with its head"
+                    )
                 if not _KNOWN.match(name):
                     raise ValueError(f"{name} belongs to a part that is not exact yet")
 

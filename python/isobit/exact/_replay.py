@@ -72,9 +72,12 @@ def _pieces(count: int) -> list[int]:
 def _difference(record: Record, place: int, value: float) -> str:
     generated = place - record.prompt_length
     which = f"prompt_token_ids[{place}]" if generated < 0 else f"token_ids[{generated}]"
+    served, hint = record.served[place], ""
+    if served is not None and math.isclose(served, value, rel_tol=1e-5):
+        hint = "\nthe two are so close that the file may have lost digits; an f32 needs nine"
     return (
         f"{record.origin}: {which}, the token {record.tokens[place]}, was served with the "
-        f"log-probability {record.served[place]:.9g}, but the model gives {value:.9g}"
+        f"log-probability {served:.9g}, but the model gives {value:.9g}{hint}"
     )
 
 
@@ -119,6 +122,9 @@ def replay(model: str, records: Sequence[Record], target: str, dtype_name: str) 
     config = read_config(folder)
     dtype = _DTYPES[dtype_name or ("f16" if config.dtype == torch.float16 else "bf16")]
     decoder, checkpoint = Decoder(config, dtype), Checkpoint(folder, config, dtype)
+    if empty := sum(each.is_empty for each in records):
+        print(f"skipped {empty} of {len(records)} records, whose completions are empty")
+        records = [each for each in records if not each.is_empty]
     batches = _embedded(checkpoint, records)
     work = sum(len(batch.x) for batch in batches) * (len(decoder.windows) + 1)
     differences: list[str] = []

@@ -12,6 +12,9 @@ HEADER = json.dumps({"format": FORMAT, "version": VERSION})
 
 _MOST_BYTES = 256 << 20
 _KEYS = ("id", "prompt_token_ids", "prompt_logprobs", "token_ids", "logprobs")
+# The rest of a server's choice, which has no bearing on a log-probability.
+_IGNORED = ("index", "text", "finish_reason", "stop_reason", "routed_experts")
+_ONE_LINE = "each record must be a JSON object on one line, not indented or in an array"
 
 
 def from_vllm(output: Any) -> list[str]:
@@ -41,6 +44,10 @@ class Record(NamedTuple):
     served: list[float | None]  # For each token, its log-probability as an f32.
     prompt_length: int
 
+    @property
+    def is_empty(self) -> bool:
+        return all(each is None for each in self.served)
+
 
 def read(path: Path) -> list[Record]:
     """Whatever is wrong with the file is a ValueError that names its line."""
@@ -50,18 +57,19 @@ def read(path: Path) -> list[Record]:
         try:
             fields = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"{origin}: it is not JSON: {getattr(error, 'msg', error)}") from None
+            cause = getattr(error, "msg", error)
+            raise ValueError(f"{origin}: it is not JSON: {cause}; {_ONE_LINE}") from None
         try:
             if not isinstance(fields, dict):
-                raise ValueError("a record must be a JSON object")
+                raise ValueError(_ONE_LINE)
             if "format" in fields or "version" in fields:
                 _check_header(fields)
             else:
                 records.append(_record(origin, fields))
         except ValueError as error:
             raise ValueError(f"{origin}: {error}") from None
-    if not records:
-        raise ValueError(f"{path} holds no record")
+    if all(each.is_empty for each in records):
+        raise ValueError(f"{path} holds no record with a log-probability to compare")
     return records
 
 
@@ -92,21 +100,32 @@ def _check_header(fields: dict[str, Any]) -> None:
 
 
 def _record(origin: str, fields: dict[str, Any]) -> Record:
-    if unknown := sorted(fields.keys() - set(_KEYS)):
+    if unknown := sorted(fields.keys() - {*_KEYS, *_IGNORED}):
         raise ValueError(f"the key {unknown[0]!r:.80} is unknown; the keys are {', '.join(_KEYS)}")
     prompt, completion = _tokens(fields, "prompt_token_ids"), _tokens(fields, "token_ids")
     if not prompt:
         raise ValueError("prompt_token_ids must have a token")
+    _unnest(fields, prompt)
     served = _scores(fields, "prompt_logprobs", len(prompt))
     if served[0] is not None:
         raise ValueError(
             "prompt_logprobs must start with null, as nothing predicts the first token"
         )
     served += _scores(fields, "logprobs", len(completion))
-    if all(each is None for each in served):
+    if completion and all(each is None for each in served):
         raise ValueError("the record has no log-probability to compare")
     name = f" (id {fields['id']!r:.80})" if "id" in fields else ""
     return Record(origin + name, prompt + completion, served, len(prompt))
+
+
+def _unnest(fields: dict[str, Any], prompt: list[int]) -> None:
+    """Makes plain lists of the log-probabilities that a server's choice has in objects."""
+    if isinstance(nested := fields.get("logprobs"), dict):
+        fields["logprobs"] = nested.get("token_logprobs", nested)
+    scores = _list(fields, "prompt_logprobs")
+    for place, (token, each) in enumerate(zip(prompt, scores, strict=False)):
+        if isinstance(each, dict) and isinstance(own := each.get(str(token)), dict):
+            scores[place] = own.get("logprob", each)
 
 
 def _list(fields: dict[str, Any], key: str) -> list[Any]:
