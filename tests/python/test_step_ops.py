@@ -229,8 +229,14 @@ def test_mistakes_are_named():
         "go together": lambda: ops.rope_in_place(index, q, q.clone(), turns, q_weight=q[0, 0]),
         "dtype mismatch: v_cache": lambda: ops.write_cache(q, q, cache, cache.float(), index),
         "a row must have from 1": lambda: ops.log_probs(q[0, :, :0]),
-        "temperature can't be used": lambda: ops.sample(q[:, 0], index, index, 1.0),
         "dtype mismatch: seeds": lambda: ops.sample(q[:, 0], index.int(), index, index.float()),
+        r"temperature is float, but must be a tensor of \[T\] in f32": lambda: ops.sample(
+            q[:, 0], index, index, 0.8
+        ),
+        r"turns is list, but must be a tensor of \[R\] in i64": lambda: ops.rope_in_place(
+            index, q, q.clone(), [1]
+        ),
+        "a page must hold a key": lambda: ops.write_cache(q, q, q[None, :0], q[None, :0], index),
         "rope_type is 'dynamic'": lambda: ops.rope_turns(64, {"rope_type": "dynamic"}),
         "mrope_section is set": lambda: ops.rope_turns(64, {"mrope_section": [1]}),
         "rope_theta must be a positive": lambda: ops.rope_turns(64, {"rope_theta": math.nan}),

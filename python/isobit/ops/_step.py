@@ -39,8 +39,8 @@ def rope_in_place(
 ) -> tuple[Tensor, Tensor]:
     """Rotate-half RoPE of `q` [T, N, D] and `k` [T, KV, D] at `positions` [T]. Returns both.
 
-    `turns`, an int64 [R], and `magnitude` come from `rope_turns`. The first 2R channels turn. With
-    weights of [D], each head gets an RMSNorm first.
+    `turns` is an int64 tensor [R] of the list that `rope_turns` returns beside `magnitude`. The
+    first 2R channels turn. With weights of [D], each head gets an RMSNorm first.
     """
     tensors = (positions, q, k, turns, q_weight, k_weight)
     if is_traced(q):
@@ -111,6 +111,11 @@ class _StepCall(Call):
         self, name: str, value: Tensor, axes: str, dtypes: Sequence[str], *, written: bool = False
     ) -> Layout:
         """`axes` names the tensor's sizes, as in "T, H". A name has one size in the whole call."""
+        if isinstance(value, numbers.Number | list):
+            self.fail(
+                f"{name} is {type(value).__name__}, but must be a tensor of [{axes}] in "
+                f"{' or '.join(dtypes)}, on the call's device"
+            )
         tensor, names = self.tensor(name, value, written=written), axes.split(", ")
         if tensor.rank != len(names):
             self.fail(f"{name} shape mismatch: {tensor}, but must be [{axes}]")
@@ -175,7 +180,9 @@ def _plan_write(_: None, k: Tensor, *values: Tensor) -> _core.DispatchPlan:
     dtype = [call.add("k", k, "T, KV, D", FLOATS).dtype]
     call.add("v", values[0], "T, KV, D", dtype)
     for name, cache in zip(("k_cache", "v_cache"), values[1:3], strict=True):
-        call.add(name, cache, "pages, page size, KV, D", dtype, written=True)
+        pages = call.add(name, cache, "pages, page size, KV, D", dtype, written=True)
+        if not pages.shape[1]:
+            call.fail(f"{pages}, but a page must hold a key")
     call.add("slots", values[3], "T", INDICES)
     return call.finish()
 

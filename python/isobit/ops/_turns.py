@@ -25,7 +25,8 @@ def rope_turns(head_dim: int, parameters: Mapping[str, Any]) -> tuple[list[int],
     """The `turns` and the `magnitude` of `rope_in_place`, from a config's `rope_parameters`.
 
     Each of the turns is what a pair of channels turns from one position to the next, in units of
-    2^-64 of a circle. The `rope_type` is "default", "linear", "llama3" or "yarn".
+    2^-64 of a circle. The `rope_type` is "default", "linear", "llama3" or "yarn". The turns are a
+    list, so make an int64 tensor of them for `rope_in_place`, on the device of its `q`.
     """
     try:
         if not isinstance(parameters, Mapping):
