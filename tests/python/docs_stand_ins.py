@@ -1,5 +1,6 @@
 """What the manual's examples take the reader to have: a checkout, models and a scheduler."""
 
+import shutil
 from pathlib import Path
 
 import transformers
@@ -46,6 +47,8 @@ def provide_stand_ins(example, checkout, monkeypatch):
     for name in ("bench", "build", "examples", "tests"):
         if not Path(name).is_symlink():
             Path(name).symlink_to(checkout / name)
+    if "templates/kernels/" in example and not Path("templates").exists():
+        shutil.copytree(checkout / "templates/kernels", "templates/kernels")
     for name, make in _MAKERS.items():
         if name in example and not Path(name).exists():
             make(Path(name))
