@@ -17,11 +17,6 @@ def _start(engine: str) -> None:
         raise SystemExit(
             f"isobit: ISOBIT_ENGINE is {setting!r}, but must be 'experts', 'exact' or unset"
         )
-    if (engine, setting) == ("sglang", "exact"):
-        raise SystemExit(
-            "isobit: SGLang's attention and sampling are not exact yet, so ISOBIT_ENGINE=exact is "
-            "for vLLM alone; set it to 'experts'"
-        )
     module = engine if setting == "experts" else f"{engine}_exact"
     try:
         importlib.import_module("isobit.engines._startup").check_version(engine)

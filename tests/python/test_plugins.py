@@ -28,12 +28,6 @@ def test_an_unknown_setting_ends_the_process(monkeypatch):
         isobit_plugins.sglang()
 
 
-def test_sglang_is_not_exact_in_silence(monkeypatch):
-    monkeypatch.setenv("ISOBIT_ENGINE", "exact")
-    with pytest.raises(SystemExit, match="SGLang's attention and sampling are not exact"):
-        isobit_plugins.sglang()
-
-
 def test_a_missing_hook_ends_the_process(tmp_path):
     (tmp_path / "vllm").mkdir()
     (tmp_path / "vllm/__init__.py").touch()

@@ -77,6 +77,21 @@ def _part_gate_and_up(layer: Any) -> None:
             each.data = each.data.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
 
 
+def pack_when_loaded(
+    layer: Any, matrices: PackedMatrices, quantization: Quantization, activation: dict[str, Any]
+) -> None:
+    method = layer.quant_method
+
+    def process(layer: Any) -> None:
+        if type(method).__name__ == "Mxfp4MoEMethod" and layer.w13_weight.dim() == 3:
+            _drop_padding(layer, activation)
+        _part_gate_and_up(layer)
+        matrices.pack_codes(layer, quantization)
+
+    method.process_weights_after_loading = process
+    method.restore_weights_before_loading = lambda _: None
+
+
 def take_codes(
     layer: Any,
     matrices: PackedMatrices,
@@ -85,13 +100,7 @@ def take_codes(
     fused: Callable[..., Any],
 ) -> None:
     """`fused` runs the layer as a runner's fused function does."""
-    method = layer.quant_method
-
-    def process(layer: Any) -> None:
-        if type(method).__name__ == "Mxfp4MoEMethod" and layer.w13_weight.dim() == 3:
-            _drop_padding(layer, activation)
-        _part_gate_and_up(layer)
-        matrices.pack_codes(layer, quantization)
+    pack_when_loaded(layer, matrices, quantization, activation)
 
     def apply(layer: Any, dispatch_output: Any) -> Any:
         storage, has_biases = matrices.storage_in(layer), layer.with_bias
@@ -106,8 +115,7 @@ def take_codes(
         )
         return fused(dispatch_output, info, None)
 
-    method.process_weights_after_loading, method.apply = process, apply
-    method.restore_weights_before_loading = lambda _: None
+    layer.quant_method.apply = apply
 
 
 def pack_bf16(layer: Any, matrices: PackedMatrices) -> None:

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from vllm import ModelRegistry, envs
@@ -18,14 +18,14 @@ from vllm.platforms import current_platform
 from isobit import ops
 from isobit._frameworks import Tensor
 from isobit._published import Quantization
-from isobit.engines import _metrics, _vllm_packing
+from isobit.engines import _vllm_packing
+from isobit.engines._exact_model import ExactModel, at_start_up, skip
 from isobit.engines._packing import PackedMatrices, is_lossless_on
-from isobit.engines._startup import Report, Unsupported, say, wrap
+from isobit.engines._startup import Report, wrap
 from isobit.engines._vllm_attention import Backend, attend
 from isobit.exact import _parts
 from isobit.exact._decoder import Attend, Decoder, inexact
 from isobit.exact._warm_up import Limits, warm_up
-from isobit.exact._weights import Layer, Tensors, read_head, read_layer
 
 _RUNNER = "VLLM_USE_V2_MODEL_RUNNER"
 # These leave a checkpoint's tensors as they are, until they are told that loading has ended.
@@ -62,19 +62,11 @@ _SETTINGS: tuple[tuple[str, tuple[object, ...], str], ...] = (
 )
 
 
-@contextlib.contextmanager
-def _at_start_up() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, Unsupported) as error:
-        raise ValueError(f"ISOBIT_ENGINE=exact: {error}") from None
-
-
 def _configure(original: Callable[..., None], config: Any) -> None:
     model = config.model_config
     if model is None:
         return original(config)
-    with _at_start_up():
+    with at_start_up():
         for path, allowed, part in _SETTINGS:
             value = functools.reduce(lambda x, key: getattr(x, key, None), path.split("."), config)
             if value is not None and value not in allowed:
@@ -97,26 +89,13 @@ def _attention_of(layer: Any) -> Any:
     return (layer.self_attn if hasattr(layer, "self_attn") else layer.attn).attn
 
 
-def _tensors_of(module: Any, prefix: str, inner: str = "") -> Tensors:
-    named = {name: x for name, x in module.named_parameters(inner) if "attn.attn." not in name}
-    for path, experts in module.named_modules():
-        if find_packed := getattr(experts, "isobit_packed", None):
-            # The parameters of the scales are stubs by now.
-            stale = [name for name in named if name.startswith((f"{path}.w13_", f"{path}.w2_"))]
-            named = {name: x for name, x in named.items() if name not in stale or "bias" in name}
-            named[f"{path}.w13_weight"], named[f"{path}.w2_weight"] = find_packed().values()
-    return Tensors(prefix, named.items())
-
-
-class _Model:
-    """The forward pass of one of vLLM's models. It holds views of the weights, and no copy."""
-
+class _Model(ExactModel):
     def __init__(self, model: Any, decoder: Decoder, vocabulary: int, limits: Limits) -> None:
-        self._model, self._decoder, self._vocabulary = model, decoder, vocabulary
+        super().__init__(model, model.embed_input_ids, decoder, vocabulary)
         self._limits = limits
 
-    def find_weights(self) -> None:
-        self._layers: list[tuple[Layer, Any]] = []
+    def find_attention(self) -> None:
+        self._attends: list[Attend] = []
         for index, layer in enumerate(self._model.model.layers):
             attention = _attention_of(layer)
             # vLLM frees the pages that lie before its own window.
@@ -124,35 +103,18 @@ class _Model:
                 raise inexact(f"vLLM's window of {attention.sliding_window} in layer {index}")
             if attention.kv_cache_dtype != "auto":
                 raise inexact(f"the checkpoint's cache of {attention.kv_cache_dtype}")
-            weights = read_layer(_tensors_of(layer, f"layers.{index}."), self._decoder.heads)
-            self._layers.append((weights, functools.partial(attend, attention.layer_name)))
-        self._head = read_head(_tensors_of(self._model.lm_head, "", "lm_head"))
+            self._attends.append(functools.partial(attend, attention.layer_name))
 
     def warm_up(self) -> None:
         device = self._head.weight.device
         if device.type != "cpu":  # There vLLM runs only in the tests.
-            warm_up(self._run, self.compute_logits, self._limits, device)
+            warm_up(self.run_with, self.compute_logits, self._limits, device)
 
     def forward(
         self, input_ids: Tensor, positions: Tensor, inputs_embeds: Tensor | None = None, **_: Any
     ) -> Tensor:
-        return self._run(input_ids, positions, x=inputs_embeds)
-
-    def _run(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        stand_in: Attend | None = None,
-        x: Tensor | None = None,
-    ) -> Tensor:
-        x = self._model.embed_input_ids(tokens) if x is None else x
-        residual, rope = None, self._decoder.rope_at(positions)
-        for index, (weights, own) in enumerate(self._layers):
-            x, residual = self._decoder.layer(index, weights, x, residual, rope, stand_in or own)
-        return self._decoder.final_norm(x, residual, self._model.model.norm.weight)
-
-    def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        return _parts.linear(hidden_states, self._head)[:, : self._vocabulary]
+        x = self.embed(input_ids) if inputs_embeds is None else inputs_embeds
+        return self.run(x, positions, self._attends)
 
 
 def _keep_as_loaded(model: Any) -> None:
@@ -164,7 +126,7 @@ def _keep_as_loaded(model: Any) -> None:
         kind, quantization = type(method).__name__, _vllm_packing.quantization_of(module)
         if kind not in _METHODS and not quantization:
             raise inexact(f"{name}, whose weights are run by {kind},")
-        method.process_weights_after_loading = _skip
+        method.process_weights_after_loading = skip
         if quantization or (kind == "UnquantizedFusedMoEMethod" and is_lossless_on()):
             _pack_when_loaded(module, quantization)
 
@@ -182,7 +144,7 @@ def _pack_when_loaded(experts: Any, quantization: Quantization | None) -> None:
 
 def _build_model(original: Callable[..., Any], *, vllm_config: Any, **more: Any) -> Any:
     model, config = original(vllm_config=vllm_config, **more), vllm_config.model_config
-    with _at_start_up():
+    with at_start_up():
         decoder, kind = Decoder(config.hf_config, config.dtype), type(model)
         home = f"vllm.model_executor.models.{decoder.family}"
         if kind.__module__ != home or not kind.__name__.endswith("ForCausalLM"):
@@ -199,11 +161,11 @@ def _build_model(original: Callable[..., Any], *, vllm_config: Any, **more: Any)
 
 def _finish_loading(original: Callable[..., None], model: Any, *rest: Any, **more: Any) -> None:
     original(model, *rest, **more)
-    with _at_start_up():
+    with at_start_up():
+        model.isobit.find_attention()
         model.isobit.find_weights()
     model.isobit.warm_up()
-    say(f"all {len(model.model.layers)} layers, the log-probabilities and the sampling are exact")
-    _metrics.start()
+    model.isobit.announce()
 
 
 _signature = functools.cache(inspect.signature)
@@ -230,10 +192,6 @@ def _sample(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> A
     return ops.sample(logits, seeds, call["pos"] + 1, temperature, **filters), logits
 
 
-def _skip(*_: Any, **__: Any) -> None:
-    pass
-
-
 @functools.cache
 def install() -> None:
     # vLLM 0.26 has an older model runner too, with another sampler.
@@ -256,7 +214,7 @@ def install() -> None:
     wrap(attention, "get_attn_backend", lambda *_, **__: Backend)
     wrap(f"{sampling}.sampler:Sampler", "sample", _sample)
     for name in ("apply_temperature", "apply_min_p"):
-        wrap(f"{sampling}.states:SamplingStates", name, _skip)
+        wrap(f"{sampling}.states:SamplingStates", name, skip)
     for module in ("logprob", "prompt_logprob"):
         # Only some versions name it in the second.
         with contextlib.suppress(*[AttributeError] * (module != "logprob")):

@@ -37,9 +37,16 @@ def _sample(logits: Tensor) -> None:
 
 
 def warm_up(
-    forward: Forward, logits_of: Callable[[Tensor], Tensor], limits: Limits, device: torch.device
+    forward: Forward,
+    logits_of: Callable[[Tensor], Tensor],
+    limits: Limits,
+    device: torch.device,
+    are_caches_apart: bool = False,
 ) -> None:
-    """For a cache of [pages, KV, page size, 2 * D] that has int32 tables, as vLLM's does."""
+    """For int32 tables, and a cache of [pages, KV, page size, 2 * D] as vLLM's is.
+
+    Caches that are apart are each [pages, page size, KV, D], as SGLang's are.
+    """
     attentions: dict[tuple[int, int, int | None], Callable[[], Tensor]] = {}
     blanks = functools.partial(torch.zeros, dtype=torch.int32, device=device)
 
@@ -47,6 +54,8 @@ def warm_up(
         if (len(q), 1, window) not in attentions:
             cache = k.new_zeros(2, k.shape[1], limits.page, 2 * k.shape[2])
             keys, values = cache.transpose(1, 2).chunk(2, -1)
+            if are_caches_apart:
+                keys, values = k.new_zeros(2, *keys.shape)
             ops.write_cache(k, v, keys, values, blanks(len(q)).long() - 1)
             for count in _counts(min(len(q), limits.sequences)):
                 batch = blanks(count, 8), blanks(count), blanks(count + 1)

@@ -1,4 +1,4 @@
-"""Finds a layer's weights among its tensors, by the names of checkpoints, transformers or vLLM.
+"""Finds a layer's weights among its tensors, by the names of checkpoints, transformers or engines.
 
 What it returns are views, so they follow a weight that is overwritten. A tensor that has no place
 is refused, since whatever it stands for would be left out.
@@ -25,6 +25,7 @@ _RENAMINGS = (
     (r"(experts\.\w+_proj)$", r"\1.weight"),
     (r"(experts\.\w+_proj)_(scale|blocks)", r"\1.weight_\2"),
     (r"(experts\.\w+_proj)_", r"\1."),
+    (r"\.weight_bias$", ".bias"),
 )
 # Activations are quantised by their own scales, the cache isn't, and RoPE follows from the config.
 _UNUSED = re.compile(r"(\b(input|activation|_?[qkv]|_?prob)_scale|\.inv_freq|\.cos_sin_cache)$")
