@@ -214,7 +214,7 @@ class AttentionRoute : public Route {
     if (knobs.spread > 1) {
       add_step({.name = "join_segments",
                 .loop = {"JoinSegments", "attention/parts.cuh"},
-                .threads = tiles.a.value.width},
+                .threads = problem.target.wave},
                rows);
     }
   }

@@ -21,12 +21,19 @@ struct Slots {
   }
 };
 
-// A block for each row, and a thread for each column.
+// A block of one wave for each row. Most of the work is the same for all of a row's columns, and
+// the blocks, which start early, crowd onto the few processors that the main loop leaves idle.
 template <typename Config>
 struct JoinSegments {
   using Product = ProductOf<Config>;
 
   static constexpr int kBatch = 8;  // Slots that are loaded while as many are joined.
+  static constexpr int kOwn = ceil_div(Product::kColumns, kWave);
+
+  // Lanes past the last column repeat it.
+  DEVICE static int column(int own) {
+    return minimum(own * kWave + lane_index(), Product::kColumns - 1);
+  }
 
   struct Batch {
     // Slots past `count` repeat the last.
@@ -36,19 +43,20 @@ struct JoinSegments {
         const float* slot = slots + minimum(first + i, count - 1) * Slots<Config>::kFloats;
         peaks[i] = slot[0];
         masses[i] = slot[1];
-        parts[i] = slot[Config::kSlotHeader + thread_index()];
+#pragma unroll
+        for (int own = 0; own < kOwn; ++own)
+          parts[i][own] = slot[Config::kSlotHeader + column(own)];
       }
     }
 
     float peaks[kBatch];
     float masses[kBatch];
-    float parts[kBatch];
+    float parts[kBatch][kOwn];
   };
 
   DEVICE static void run(const Product& product) {
     const int token = block_index() / Product::kHeads;
     const int head = block_index() % Product::kHeads;
-    const int column = thread_index();
     // The launch before is the main loop, which writes nothing that a row is made of.
     const typename Product::Row row = product.row(token, head);
     const Range segments = product.segments(row);
@@ -56,11 +64,11 @@ struct JoinSegments {
     const float* slots = Slots<Config>::first_of(product, token, head);
     take_turn();
     if (product.is_spread()[block_index()] == 0) return;
-    // A long cache has pushed the first slots out of L2.
-    if (column == 0 && count > kBatch) prefetch(slots, count * Slots<Config>::kFloats / 4);
 
     typename Product::Totals totals = product.first_totals(row);
-    float total = product.first_total(row, column);
+    float columns[kOwn];
+#pragma unroll
+    for (int own = 0; own < kOwn; ++own) columns[own] = product.first_total(row, column(own));
     Batch next(slots, 0, maximum(count, 1));
 #pragma unroll 1
     for (int first = 0; first < count; first += kBatch) {
@@ -69,15 +77,23 @@ struct JoinSegments {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const i64 segment = segments.first + first + i;
-        const float next_total = product.next_total(row, segment, totals, batch.peaks[i],
-                                                    batch.masses[i], column, total, batch.parts[i]);
+        const bool exists = first + i < count;
+#pragma unroll
+        for (int own = 0; own < kOwn; ++own) {
+          const float total =
+              product.next_total(row, segment, totals, batch.peaks[i], batch.masses[i], column(own),
+                                 columns[own], batch.parts[i][own]);
+          columns[own] = exists ? total : columns[own];
+        }
         const typename Product::Totals next_totals =
             product.next_totals(row, segment, totals, batch.peaks[i], batch.masses[i]);
-        const bool exists = first + i < count;
-        total = exists ? next_total : total;
         totals = exists ? next_totals : totals;
       }
     }
-    *product.output(token, head, column) = product.finish(row, totals, column, total);
+#pragma unroll
+    for (int own = 0; own < kOwn; ++own) {
+      *product.output(token, head, column(own)) =
+          product.finish(row, totals, column(own), columns[own]);
+    }
   }
 };

@@ -28,7 +28,6 @@ DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
 DEVICE void wait_for_predecessor() {}
 DEVICE void release_successor() {}
-DEVICE void prefetch(const void*, int) {}
 
 // Scalars
 

@@ -24,7 +24,6 @@ DEVICE int count_ones(u64 mask) { return __builtin_popcountll(mask); }
 
 DEVICE void wait_for_predecessor() { emulate_wait_for_predecessor(); }
 DEVICE void release_successor() { emulate_release_successor(); }
-DEVICE void prefetch(const void*, int) {}
 
 DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }

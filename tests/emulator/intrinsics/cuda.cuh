@@ -37,6 +37,7 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 order) {
   return picked;
 }
 
+DEVICE void prefetch(const void*, int) {}
 DEVICE void commit_copies() { emulate_commit_copies(); }
 
 template <int kPending>
