@@ -56,15 +56,16 @@ class Softmax {
     for (int row = 0; row < kOwnRows; ++row) {
       const Row& own_row = rows_[row];
       takes_turn_[row] = !kMasks || RowTile<Config>::blocks_of(product_, own_row).has(block);
-      const u32 seen = !kMasks ? 0xffff : takes_turn_[row] ? seen_by(own_row, block) : 0;
-      if (kMasks) seen_ |= seen << 16 * row;
+      const u32 seen = !kMasks ? ~0u : takes_turn_[row] ? seen_by(own_row, block) : 0;
+      if (kMasks) seen_ |= seen << row * kRowShift;
       float bests[2];  // Two chains are shorter than one.
 #pragma unroll
       for (int own = 0; own < 16; ++own) {
         float& score = scores[own / 4].at(row, own % 4);
         score = product_.score(own_row, block, member(own), Atom::whole(score));
-        const float rank = seen >> own & 1 ? product_.rank(own_row, block, member(own), score)
-                                           : float_of(0xff800000);
+        const float rank = seen >> bit_of(own) & 1
+                               ? product_.rank(own_row, block, member(own), score)
+                               : float_of(0xff800000);
         bests[own % 2] = own < 2 ? rank : maximum(bests[own % 2], rank);
       }
       bests_[row] = maximum(bests[0], bests[1]);
@@ -109,7 +110,7 @@ class Softmax {
   DEVICE void find_weights(Scores& exponents) {
     const auto weight = [&](int i) {
       const float value = product_.weight(exponents[i % 16 / 4].at(i / 16, i % 4));
-      return !kMasks || seen_ >> i & 1 ? value : 0.0f;
+      return !kMasks || seen_ >> (i / 16 * kRowShift + bit_of(i % 16)) & 1 ? value : 0.0f;
     };
 #pragma unroll
     for (int i = 0; i < 16 * kOwnRows; i += 2) {
@@ -172,16 +173,23 @@ class Softmax {
  private:
   DEVICE static int member(int own) { return own / 4 * 16 + Atom::column(own % 4); }
 
-  // A bit for each of the lane's 16 keys.
+  // A lane's keys come in short runs. A mask leaves its first eight where they are in the block,
+  // and has the other eight in the gaps, and then those of the next row. So it takes no gathering.
+  static constexpr int kKeyRun = Atom::column_offset(2) == 2 ? 4 : 2;
+  static constexpr int kRowShift = 2 * kKeyRun;
+  DEVICE static constexpr int bit_of(int own) {
+    return own % 8 / 4 * 16 + Atom::column_offset(own % 4) + own / 8 * kKeyRun;
+  }
+
   DEVICE u32 seen_by(const Row& row, i64 block) const {
-    // One shift by the lane's first key leaves only constant ones.
-    const u64 keys = product_.keys(row).in_block(block) >> member(0);
-    u32 seen = 0;
+    u32 first_eight = 0;
 #pragma unroll
-    for (int own = 0; own < 16; ++own) {
-      const bool is_inside = (keys >> (own / 4 * 16 + Atom::column_offset(own % 4)) & 1) != 0;
-      seen |= u32(is_inside && product_.pattern(row, block, member(own))) << own;
-    }
+    for (int own = 0; own < 8; ++own) first_eight |= 1u << bit_of(own);
+    const u64 keys = product_.keys(row).in_block(block) >> member(0);
+    u32 seen = (u32(keys) & first_eight) | (u32(keys >> 32) & first_eight) << kKeyRun;
+#pragma unroll
+    for (int own = 0; own < 16; ++own)
+      seen &= ~(u32(!product_.pattern(row, block, member(own))) << bit_of(own));
     return seen;
   }
 
@@ -198,14 +206,14 @@ class Softmax {
   }
 
   DEVICE void add_to_row(Sums& sums, int row, Lines values, int column) {
-    const u32 seen = u32(shuffle(seen_, Atom::lane_with(row))) >> row * kOwnRows / 16 * 16;
+    const u32 seen = u32(shuffle(seen_, Atom::lane_with(row))) >> row * kOwnRows / 16 * kRowShift;
     Sums all_rows = sums;
 #pragma unroll
     for (int key = 0; key < kKeySquares; ++key) {
       typename Atom::Right right = Atom::read_values(values, key * 16, column);
 #pragma unroll
       for (int i = 0; i < 2 * kOwnRows; ++i) {
-        const u32 pair = seen >> (key * 4 + i % 2 * 2);
+        const u32 pair = seen >> bit_of(key * 4 + i % 2 * 2);
         right.words[i] &= (pair & 1) * 0xffffu + (pair >> 1 & 1) * 0xffff0000u;
       }
       Atom::multiply(all_rows, weights[key], right);
