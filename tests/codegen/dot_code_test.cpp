@@ -134,6 +134,22 @@ TEST(DotDefaults, FlipFp8OnlyForLargeGroups) {
   }
 }
 
+// Each would be done for every result, where nothing overlaps it.
+TEST(DotEpilogue, NeitherTestsForNanNorDividesEachCode) {
+  const Call call{"moe_fp8", "T=4096 E=8 S=2 H=512 I=256 F=bf16",
+                  "map | wgmma depth=128 flip=1 quantize=1 | map | wgmma depth=128 | map"};
+  int quantizers = 0;
+  for (const codegen::Step& step : lower(call, find_target("sm_90a")).steps) {
+    const std::string& text = step.unit.identity;
+    const size_t code = text.find(" code(");
+    if (code == std::string::npos) continue;
+    ++quantizers;
+    EXPECT_THAT(text, ::testing::Not(::testing::HasSubstr("canonical_bits")));
+    EXPECT_EQ(text.substr(code, text.find('}', code) - code).find(" / "), std::string::npos);
+  }
+  EXPECT_EQ(quantizers, 1);
+}
+
 constexpr Call kFp8Layer{"moe_fp8", "T=64 E=8 S=2 H=4096 I=7168 F=bf16",
                          "map | wgmma depth=128 | map | wgmma depth=128 | map"};
 
