@@ -2,6 +2,7 @@
 // kernels_test.cpp runs. tests/python has formulas for their options.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 #include "tests/templates/kernel_trial.h"
@@ -119,7 +120,8 @@ void sample_cutoff(Trial& trial) {
   const Values min_p = trial.set("min_p", {0, 0, 0, 0, 0, 0.1});
   trial.run();
   const Values cutoff = trial.get("cutoff");
-  for (int t = 0; t < kT; ++t) {
+  EXPECT_EQ(cutoff[0], -std::numeric_limits<double>::infinity());  // It has no filter.
+  for (int t = 1; t < kT; ++t) {
     double* const row = &logits[t * kV];
     std::sort(row, row + kV, std::greater());
     const double least =
