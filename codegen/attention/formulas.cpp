@@ -243,6 +243,7 @@ void Formulas::add_totals() {
     Body code = with_totals();
     std::string values;
     std::vector<NodeId> roots;
+    roots.reserve(a_.row_totals.size());
     for (const language::Carry& carry : a_.row_totals) roots.push_back(carry.*part);
     code.serve_only(roots);
     for (const NodeId root : roots) values += value(code, root) + ", ";
