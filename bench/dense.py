@@ -68,18 +68,19 @@ def make_trial(
     count = max(2, min(_MOST_CALLS, _MOST_BYTES // moved))
     inputs = [make_operands(dtype, *cell) for _ in range(count)]
     x, w, w_scale = inputs[0]
-    # The interpreter computes the first and the last token, for the last 1,024 columns.
-    sample = [x[[0, -1]].cpu(), w[-1024:].cpu()]
-    sample += [] if w_scale is None else [w_scale[-1024 // BLOCK :].cpu()]
-    with isobit.interpreting("sm_{}{}a".format(*torch.cuda.get_device_capability())):
+    # The interpreter computes the first and the last token, for up to 1,024 columns at each end.
+    columns = torch.arange(outputs, device="cuda")
+    columns = torch.cat([columns[:1024], columns[-1024:]]).unique()
+    sample = [x[[0, -1]].cpu(), w[columns].cpu()]
+    sample += [] if w_scale is None else [w_scale[columns[::BLOCK] // BLOCK].cpu()]
+    with isobit.interpreting(harness.target()):
         expected = linear(Operands(*sample), {})().cuda()
 
     def check_peer(output: Tensor) -> None:
-        error = moe.relative_error(output[[0, -1], -1024:], expected)
-        assert error < 0.02, f"the output is {error:.1%} away from the reference's"
+        torch.testing.assert_close(output[[0, -1]][:, columns], expected, rtol=0.03, atol=0.03)
 
     def check_bits(output: Tensor) -> None:
-        harness.assert_same_bits(output[[0, -1], -1024:], expected)
+        harness.assert_same_bits(output[[0, -1]][:, columns], expected)
 
     floor = ceilings.floor_us(moved, size * tokens * outputs * depth, arguments)
     return Trial(name, inputs, floor, check_peer, check_bits)

@@ -56,6 +56,12 @@ def start_gpu() -> None:
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
 
 
+def target() -> str:
+    """isobit's name for this GPU's architecture."""
+    major, minor = torch.cuda.get_device_capability()
+    return f"sm_{major}{minor}{'a' * (major >= 9)}"
+
+
 def write_json(path: Path | None, results: object) -> None:
     if path is not None:
         device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"

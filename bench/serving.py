@@ -170,6 +170,7 @@ def measure(engine: Any, seconds: float) -> dict[str, list[float]]:
 
 
 def run_contender(arguments: argparse.Namespace) -> None:
+    import harness
     import torch
 
     import isobit
@@ -191,8 +192,7 @@ def run_contender(arguments: argparse.Namespace) -> None:
     if os.environ["ISOBIT_ENGINE"] == "experts" and (counted["compiles"] or counted["disk_hits"]):
         raise SystemExit(f"isobit compiled or loaded a kernel after the warm-up: {counted}")
     device = torch.cuda.get_device_properties(0)
-    sku = f"sm_{device.major}{device.minor}{'a' * (device.major >= 9)}"
-    context = {"device": device.name, "sku": f"{sku}-{device.multi_processor_count}"}
+    context = {"device": device.name, "sku": f"{harness.target()}-{device.multi_processor_count}"}
     arguments.result.write_text(json.dumps({"context": context, **found}))
 
 

@@ -16,7 +16,7 @@ PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text
 
 
 @contextlib.contextmanager
-def installed_and_on():
+def installed_and_on(mode="experts"):
     """A checkout has no metadata, so this gives it the entry points that the wheel has."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         info = Path(folder, "isobit-0.dist-info")
@@ -26,7 +26,7 @@ def installed_and_on():
         text = "".join(f"[{group}]\nisobit = {points['isobit']}\n" for group, points in groups)
         (info / "entry_points.txt").write_text(text)
         patch.syspath_prepend(folder)
-        patch.setenv("ISOBIT_ENGINE", "experts")
+        patch.setenv("ISOBIT_ENGINE", mode)
         yield
 
 

@@ -40,8 +40,7 @@ AS_PUBLISHED = {
 def _plugin():
     from sglang.srt.plugins import load_plugins
 
-    with installed_and_on(), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ISOBIT_ENGINE", "exact")
+    with installed_and_on("exact"):
         load_plugins()
     with isobit.interpreting("sm_90a"):
         yield

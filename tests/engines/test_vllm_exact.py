@@ -28,8 +28,7 @@ NEW = 4
 
 @pytest.fixture(autouse=True, scope="module")
 def _plugin():
-    with installed_and_on(), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ISOBIT_ENGINE", "exact")
+    with installed_and_on("exact"):
         load_general_plugins()
     with isobit.interpreting("sm_90a"):
         yield

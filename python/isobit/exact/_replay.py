@@ -61,7 +61,7 @@ class _Batch:
                 served = record.served[place]
                 assert served is not None
                 if value != served and not (math.isnan(value) and math.isnan(served)):
-                    yield _difference(record, place, value)
+                    yield _difference(record, place, served, value)
                     break
 
 
@@ -69,11 +69,11 @@ def _pieces(count: int) -> list[int]:
     return [min(_LOGITS_AT_ONCE, count - start) for start in range(0, count, _LOGITS_AT_ONCE)]
 
 
-def _difference(record: Record, place: int, value: float) -> str:
+def _difference(record: Record, place: int, served: float, value: float) -> str:
     generated = place - record.prompt_length
     which = f"prompt_token_ids[{place}]" if generated < 0 else f"token_ids[{generated}]"
-    served, hint = record.served[place], ""
-    if served is not None and math.isclose(served, value, rel_tol=1e-5):
+    hint = ""
+    if math.isclose(served, value, rel_tol=1e-5):
         hint = "\nthe two are so close that the file may have lost digits; an f32 needs nine"
     return (
         f"{record.origin}: {which}, the token {record.tokens[place]}, was served with the "
