@@ -115,7 +115,7 @@ std::vector<Option> sweep_options(const std::vector<Option>& own) {
       {"--routing", "NAME", "How a kernel's indices are spread: uniform or zipf"},
       {"--filter", "TEXT", "Only the cases whose name holds this; repeat it for more", Option::Any},
       {"--shard", "I/N", "Only every Nth case, starting with the Ith"},
-      {"--device", "DEVICE", "cpu, cuda[:N] or hip[:N]; repeat it for more", Option::Any},
+      {"--device", "DEVICE", "cpu, cuda[:N] or hip[:N]; tune and check take several", Option::Any},
       {"--timeout", "TIME", "When a schedule counts as hung (10s on a GPU, 5m on the host)"},
       {"--in-process", "", "Use no worker process: for profilers and debuggers"},
       {"--verbose", "", "Show every schedule that was tried"},

@@ -41,7 +41,8 @@ class Reader {
                (program_.constant(store_.condition) == 1 ||
                 program_.tensors[store_.tensor].role == Role::Temporary),
            store_.value,
-           "a loop of dots must give every element of a tensor [token, head, column]");
+           "a dot that is in a loop, or has a `from`, must give every element of a tensor [token, "
+           "head, column]");
     a_.token = store_.variables[0];
     a_.head = store_.variables[1];
     a_.column = store_.variables[2];

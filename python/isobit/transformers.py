@@ -1,4 +1,6 @@
-"""isobit as an experts implementation of Hugging Face transformers. Importing this registers it:
+"""isobit in Hugging Face transformers, as an exact whole model or as the experts alone.
+
+`make_exact` is the first. Importing this registers the second:
 
 import isobit.transformers
 model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="isobit")

@@ -1,1 +1,1 @@
-"""The plugins that run a serving engine's MoE layers on isobit. ISOBIT_ENGINE turns them on."""
+"""The plugins that run an engine's MoE layers or whole model on isobit, under ISOBIT_ENGINE."""
