@@ -118,7 +118,8 @@ Model model_of(const Value& config, const Value& modelopt) {
   Model model{.type = first.type()};
   for (const Section& section : sections) read_layers(section, model);
   read_dtype(first, model);
-  const Value own = first.key("quantization_config");
+  const Value newer = first.key("quantization_config");
+  const Value own = newer ? newer : first.key("compression_config");
   model.weights = models::weight_format_of(own ? own : modelopt, first.key("expert_dtype"));
   return model;
 }

@@ -88,7 +88,20 @@ WeightFormat compressed_tensors_format(const Value& groups) {
   return int4_format("int4", group, weights["symmetric"] && !weights["symmetric"].flag());
 }
 
+// GPTQ's `dynamic` maps patterns to settings of their own. One that starts with "-:" is left out.
+std::string dynamic_experts(const Value& quantization, bool is_left_out) {
+  const Value rules = quantization["dynamic"];
+  if (!rules || !rules.json->is_object()) return {};
+  for (auto rule = rules.json->begin(); rule != rules.json->end(); ++rule) {
+    const bool applies =
+        rule.key().starts_with("-:") ? is_left_out : !is_left_out && !rule->empty();
+    if (applies && may_hold_experts(rule.key())) return json_excerpt(rule.key());
+  }
+  return {};
+}
+
 WeightFormat gptq_format(const Value& quantization) {
+  if (!dynamic_experts(quantization, false).empty()) return {"gptq with dynamic"};
   const Value older = quantization["checkpoint_format"];
   const std::string layout = (older ? older : quantization["format"]).word();
   if (!layout.empty() && layout != "gptq" && layout != "gptq_v2") return {"gptq as " + layout};
@@ -148,7 +161,7 @@ std::string experts_left_out(const Value& quantization) {
       if (may_hold_experts(name)) return json_excerpt(name);
     }
   }
-  return {};
+  return dynamic_experts(quantization, true);
 }
 
 }  // namespace

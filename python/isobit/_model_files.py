@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-CONFIG = "config.json"
-CONFIGS = (CONFIG, "hf_quant_config.json")
+CONFIG, MODELOPT = "config.json", "hf_quant_config.json"
+CONFIGS = (CONFIG, MODELOPT)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _STRING = r'("(?:\\.|[^"\\])*"?)'

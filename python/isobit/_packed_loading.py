@@ -14,11 +14,13 @@ from typing import Any
 
 import torch
 from transformers.quantizers.base import HfQuantizer
+from transformers.utils.hub import cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from isobit import _core, _published
 from isobit._experts_modules import has_hook
 from isobit._frameworks import Tensor
+from isobit._model_files import MODELOPT, read_object
 from isobit._pack import unpack
 from isobit._packed import Packed
 from isobit._published import Quantization, first_of, pack_published
@@ -68,20 +70,39 @@ class Quantizer(HfQuantizer):
         return 0.6 if is_packed else float(param.element_size())
 
 
-def quantizer_for(config: Any) -> Quantizer | None:
+def _modelopt_settings(model: Any, where: Mapping[str, Any]) -> Any:
+    if not model or Path(model).is_file():
+        return None
+    lenient = ("missing_entries", "connection_errors", "gated_repo")
+    options = {f"_raise_exceptions_for_{name}": False for name in lenient}
+    found = cached_file(model, MODELOPT, **where, **options)
+    return found and read_object(Path(found)).get("quantization")
+
+
+def _refuse_rotations(settings: Mapping[str, Any]) -> None:
+    """Those of compressed-tensors' transforms that are not already part of the weights."""
+    for group in ((settings.get("transform_config") or {}).get("config_groups") or {}).values():
+        for use in group.get("apply") or ():
+            if not (location := str(use.get("location"))).startswith("weight_"):
+                raise ValueError(
+                    f"isobit doesn't read a checkpoint whose transform_config acts on {location}"
+                )
+
+
+def quantizer_for(config: Any, model: Any, **where: Any) -> Quantizer | None:
+    """`model` is a folder or a name on the Hub, and `where` has from_pretrained's ways to it."""
     fields = config.to_dict()
     settings = fields.get("quantization_config") or fields.get("text_config", {}).get(
         "quantization_config"
     )
-    modelopt = Path(config.name_or_path, "hf_quant_config.json")
-    if not settings and config.name_or_path and modelopt.is_file():
-        settings = json.loads(modelopt.read_text("utf-8")).get("quantization")
+    settings = settings or _modelopt_settings(model, where)
     found = _core.weight_format(json.dumps({"quantization_config": settings}, default=str))
     if found.name.endswith(("desc_act", "actorder")):
         raise ValueError(f"isobit doesn't read act-order checkpoints, and this is {found.name}")
     # Beside FP8 layers, transformers loads MXFP4 experts as they are.
     if not found.packed_from or settings.get("quant_method") == "fp8":
         return None
+    _refuse_rotations(settings)
     return Quantizer(
         settings, Quantization(found.packed_from, found.group or None, found.has_zeros)
     )

@@ -6,6 +6,7 @@ import isobit.transformers
 model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="isobit")
 """
 
+import contextvars
 import functools
 import re
 import warnings
@@ -26,6 +27,9 @@ from isobit.exact._in_transformers import make_exact as make_exact
 from isobit.exact._parts import log_probs as log_probs
 
 NAME = "isobit"
+
+_WAYS_TO_FILES = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+_source = contextvars.ContextVar[dict[str, Any]]("source")
 
 
 def _checked(experts: Any) -> Layer:
@@ -196,13 +200,29 @@ def _before_switching(method: Callable[..., Any], model: Any, experts_implementa
     method(model, experts_implementation)
 
 
+def _from_pretrained(kind: Any, pretrained_model_name_or_path: Any, *rest: Any, **more: Any) -> Any:
+    """transformers doesn't tell the choice of a quantiser where the model's files are."""
+    where = {key: more[key] for key in _WAYS_TO_FILES if key in more}
+    token = _source.set({"model": pretrained_model_name_or_path, **where})
+    try:
+        return _own_from_pretrained(kind, pretrained_model_name_or_path, *rest, **more)
+    finally:
+        _source.reset(token)
+
+
+_own_from_pretrained = vars(PreTrainedModel)["from_pretrained"].__func__
+functools.update_wrapper(_from_pretrained, _own_from_pretrained)
+PreTrainedModel.from_pretrained = classmethod(_from_pretrained)  # type: ignore[method-assign, assignment]
+
+
 @_around(modeling_utils, "get_hf_quantizer")
 def _choose_quantizer(
     function: Callable[..., Any], config: Any, quantization_config: Any, *rest: Any, **more: Any
 ) -> Any:
     """A quantization_config that the caller gives, such as one that dequantises, is obeyed."""
     is_ours = _uses_isobit(config) and quantization_config is None
-    if not is_ours or (quantizer := _packed_loading.quantizer_for(config)) is None:
+    source = _source.get({"model": config.name_or_path})
+    if not is_ours or (quantizer := _packed_loading.quantizer_for(config, **source)) is None:
         return function(config, quantization_config, *rest, **more)
     device_map = rest[0] if rest else more["device_map"]
     return quantizer, config, device_map

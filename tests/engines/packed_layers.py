@@ -45,7 +45,7 @@ CHECKPOINTS = {
 }
 
 
-def load_checkpoint(experts, make, leaves):
+def load_checkpoint(experts, make, leaves, has_shapes=False):
     """Through the engine's loaders, a tensor at a time. Returns w1 and w2 in float64."""
     exact = {"w1": [], "w3": [], "w2": []}
     for index in range(EXPERTS):
@@ -53,7 +53,9 @@ def load_checkpoint(experts, make, leaves):
             weights = make(HIDDEN, WIDTH) if shard == "w2" else make(WIDTH, HIDDEN)
             exact[shard].append(weights.exact)
             found = map(weights.keywords.get, ("scales", "zeros", "global_scale"))
-            for leaf, value in zip(leaves, (weights.codes, *found), strict=True):
+            tensors = list(zip(leaves, (weights.codes, *found), strict=True))
+            tensors += [("weight_shape", torch.tensor(weights.exact.shape))] * has_shapes
+            for leaf, value in tensors:
                 if value is None:
                     continue
                 name = f"{'w2' if shard == 'w2' else 'w13'}_{leaf}"

@@ -99,7 +99,12 @@ def change_config(folder, **values):
 def test_mxfp4_experts_replay(tmp_path):
     four_bit_model("mxfp4", tmp_path)
     change_config(tmp_path, swiglu_limit=7.0)
-    assert_replays(generate(Server(tmp_path), [0]), tmp_path)
+    server = Server(tmp_path)
+    # An update is refused, and leaves the model as it was.
+    is_done, why = server.runner.weight_updater.update_weights_from_disk(str(tmp_path), "auto")
+    assert not is_done
+    assert "can't be updated in place" in why
+    assert_replays(generate(server, [0]), tmp_path)
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "int4", "modelopt", "gptq", "awq"])

@@ -18,8 +18,9 @@ from layer_cases import (
 )
 from packed_layers import CHECKPOINTS, GPTQ, bytes_in, load_checkpoint, load_gpt_oss, mxfp4
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
+from sglang.srt.model_loader.loader import ShardedStateLoader
 from sglang.srt.runtime_context import get_flags
-from test_sglang import Layer, _alone, _plugin, run, start  # noqa: F401
+from test_sglang import Layer, _alone, _plugin, rank_of, run, start  # noqa: F401
 
 CLASSES = {
     "compressed-tensors": ("compressed_tensors.compressed_tensors", "CompressedTensorsConfig"),
@@ -48,7 +49,7 @@ def finish_loading(layer):
 
 
 def checkpoint(name):
-    """SGLang's models load compressed-tensors' MXFP4 under the names that gpt-oss has."""
+    """Those of SGLang's models that take compressed-tensors' MXFP4 rename its codes."""
     settings, make, leaves = CHECKPOINTS[name]
     return settings, make, ("weight", *leaves[1:]) if name == "mxfp4" else leaves
 
@@ -68,6 +69,29 @@ def test_a_checkpoint_runs_as_published(name, request, monkeypatch):
     assert bytes_in(layer) < 0.35 * PLAIN_BYTES
     with pytest.raises(RuntimeError, match="can't be updated in place"):
         load_checkpoint(layer.experts, make, leaves)
+
+
+def test_codes_that_the_model_passed_over_are_missed():
+    settings, make, leaves = checkpoint("mxfp4")
+    layer = Layer(quant_config=quantization(settings))
+    load_checkpoint(layer.experts, lambda *shape: make(*shape)._replace(codes=None), leaves)
+    with pytest.raises(ValueError, match="has not loaded their codes"):
+        finish_loading(layer)
+
+
+def test_a_share_that_is_narrower_than_a_group_is_named():
+    with rank_of(4, 0):
+        layer = Layer(quant_config=quantization(GPTQ | {"group_size": 128}))
+    with pytest.raises(ValueError, match="narrower than their groups of 128"):
+        finish_loading(layer)
+
+
+def test_packed_experts_cannot_be_saved(tmp_path):
+    layer = Layer(quant_config=quantization(GPTQ))
+    load_checkpoint(layer.experts, *CHECKPOINTS["gptq"][1:])
+    finish_loading(layer)
+    with pytest.raises(RuntimeError, match="can't be saved"):
+        ShardedStateLoader.save_model(layer, str(tmp_path))
 
 
 def test_nvfp4_with_gate_and_up_in_alternate_rows(marlin):

@@ -74,6 +74,14 @@ def test_mxfp4_experts_replay(tmp_path):
     assert_replays(generate(start(tmp_path), [0]), tmp_path)
 
 
+def test_a_reload_that_would_keep_old_weights_is_refused(tmp_path):
+    random_model("gpt_oss").save_pretrained(tmp_path)
+    engine = start(tmp_path)
+    with pytest.raises(RuntimeError, match="would keep this gpt-oss's old experts"):
+        engine.collective_rpc("reload_weights")
+    assert_replays(generate(engine, [1]), tmp_path)
+
+
 def test_packing_changes_no_bit(tmp_path, monkeypatch):
     monkeypatch.setenv("ISOBIT_PACK", "1")
     model = random_model("mixtral")

@@ -30,7 +30,7 @@ from test_vllm import (  # noqa: F401
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
-from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader import ShardedStateLoader, reload
 
 # ruff: noqa: F811 (The fixture `config` is imported.)
 
@@ -167,6 +167,20 @@ def test_the_startup_line_names_weights_that_stay_plain(config, monkeypatch, cap
     assert line.endswith("1 layer; some of the weights of 1 layer don't pack, and stay plain")
 
 
+def test_the_startup_line_says_that_f16_stays_plain(config, monkeypatch, capsys):
+    monkeypatch.setenv("ISOBIT_PACK", "1")
+    halves = [each.half() for each in weights()]
+    line = startup_line(capsys, lambda: load(build(config, params_dtype=torch.half), *halves))
+    assert line.endswith("some of the weights of 1 layer don't pack, and stay plain")
+
+
+def test_packed_experts_cannot_be_saved(config, monkeypatch, tmp_path):
+    monkeypatch.setenv("ISOBIT_PACK", "1")
+    with pytest.raises(RuntimeError, match="can't be saved"):
+        ShardedStateLoader.save_model(load(build(config), *weights()), str(tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_reload_of_4_bits_keeps_their_addresses(config):
     settings, make, leaves = CHECKPOINTS["int4"]
     layer, (x, logits) = quantised(config, settings), inputs()
@@ -175,7 +189,7 @@ def test_a_reload_of_4_bits_keeps_their_addresses(config):
     finish_loading(layer)
     held = addresses(layer)
     reload.initialize_layerwise_reload(layer)
-    w1, w2 = load_checkpoint(layer.routed_experts, make, leaves)
+    w1, w2 = load_checkpoint(layer.routed_experts, make, leaves, has_shapes=True)
     reload.finalize_layerwise_reload(layer, None)
     assert_near(run(config, layer, x, logits), exact_layer(x, w1, w2, softmax_routing(logits)))
     assert addresses(layer) == held

@@ -187,6 +187,13 @@ TEST_F(Plans, TheFormatMayBeOnlyInModelOptsFile) {
               HasSubstr("with nvfp4 experts"));
 }
 
+TEST_F(Plans, TheFormatMayHaveItsOlderKeyAndLeaveLayersOutByAPattern) {
+  const std::string config = config_with("qwen3_moe", R"("compression_config": {
+      "quant_method": "gptq", "bits": 4, "group_size": 32, "dynamic": {"-:.*layers.0..*": {}}})");
+  EXPECT_THAT(plan(config).summary, HasSubstr("with int4 experts"));
+  EXPECT_THAT(plan(config).notes, Contains(HasSubstr("unquantised experts too")));
+}
+
 TEST(WeightFormats, FourBitOnesSayHowToPackOrWhyNot) {
   const auto read = [](const std::string& keys) {
     const WeightFormat format = parse_weight_format(R"({"quantization_config": {)" + keys + "}}");
@@ -208,6 +215,9 @@ TEST(WeightFormats, FourBitOnesSayHowToPackOrWhyNot) {
            {gptq + R"(-1, "desc_act": true)", "gptq 0 false"},
            {gptq + R"(128, "desc_act": true)", "gptq with desc_act"},
            {gptq + R"(128, "checkpoint_format": "marlin")", "gptq as marlin"},
+           {gptq + R"(128, "dynamic": {"+:.*experts.*": {"bits": 8}})", "gptq with dynamic"},
+           {gptq + R"(128, "dynamic": {"-:.*experts.*": {}, ".*attn": {"bits": 8}})",
+            "gptq 128 false"},
            {awq + R"("GEMM")", "awq 64 true"},
            {awq + R"("gemv")", "awq as gemv"},
            {compressed(R"("type": "float", "group_size": 16)"), "nvfp4 16 false"},

@@ -72,9 +72,9 @@ def tensors_of(config, folder):
     return load_file(folder / "model.safetensors")
 
 
-def load(folder):
+def load(folder, **where):
     auto = transformers.AutoModelForCausalLM
-    return auto.from_pretrained(folder, experts_implementation="isobit").to(DEVICE)
+    return auto.from_pretrained(folder, experts_implementation="isobit", **where).to(DEVICE)
 
 
 def checkpoints(config, format, tmp_path):
@@ -151,6 +151,33 @@ def test_a_damaged_checkpoint_is_refused(lacking, is_symmetric, message, tmp_pat
     tensors = {name: each for name, each in whole.items() if lacking not in name}
     with pytest.raises(ValueError, match=message):
         load(write(tmp_path / "packed", QWEN, tensors, gptq(sym=is_symmetric)))
+
+
+def test_rotations_are_refused_unless_they_are_part_of_the_weights(tmp_path):
+    plain, tensors = checkpoints(QWEN, "int4", tmp_path)
+
+    def rotated(location):
+        group = {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": location}]}
+        settings = FORMATS["int4"][0] | {"transform_config": {"config_groups": {"v": group}}}
+        return load(write(tmp_path / "packed", QWEN, tensors, settings))
+
+    with pytest.raises(ValueError, match="transform_config acts on input"):
+        rotated("input")
+    other = load(write(tmp_path / "plain", QWEN, plain))
+    assert_same_bits(*logits_of(rotated("weight_input"), other))
+
+
+def test_modelopts_file_is_found_wherever_the_model_is(tmp_path):
+    home, commit = tmp_path / "models--maker--model", "0" * 40
+    for name in ("refs", "snapshots"):
+        (home / name).mkdir(parents=True)
+    (home / "refs" / "main").write_text(commit)
+    _, tensors = checkpoints(QWEN, "modelopt", tmp_path)
+    folder = write(home / "snapshots" / commit, QWEN, tensors, FORMATS["modelopt"][0])
+    expected = load(folder)
+    cached = load("maker/model", cache_dir=tmp_path, local_files_only=True)
+    assert_same_bits(*logits_of(cached, expected))
+    assert_same_bits(*logits_of(load(folder.parent, subfolder=commit), expected))
 
 
 def test_act_order_is_refused_by_name(tmp_path):

@@ -14,10 +14,11 @@ import torch
 from isobit import _published
 from isobit._pack import pack, unpack
 from isobit._packed import Packed
-from isobit._published import Quantization, pack_published
+from isobit._published import Quantization, first_of, pack_published
 from isobit.engines._startup import Report, Unsupported
 
 _MATRICES = ("w13", "w2")
+NO_UPDATES = "isobit has packed these 4-bit experts, so they can't be updated in place"
 _TOO_IRREGULAR = "isobit can't pack these new weights, which are too irregular; unset ISOBIT_PACK"
 
 # From the arguments of a weight loader, the local experts that it writes, all with the same values.
@@ -68,7 +69,14 @@ def _replace(parameter: Any, data: torch.Tensor) -> None:
 
 
 def _refuse_update(*_: Any, **__: Any) -> NoReturn:
-    raise RuntimeError("isobit has packed these 4-bit experts, so they can't be updated in place")
+    raise RuntimeError(NO_UPDATES)
+
+
+def save_unless_packed(original: Callable[..., None], model: Any, *rest: Any, **more: Any) -> None:
+    """A packed layout has no version, and no loader would know it."""
+    if any(hasattr(module, "isobit_is_packed") for module in model.modules()):
+        raise RuntimeError("isobit has packed this model's experts, so it can't be saved")
+    original(model, *rest, **more)
 
 
 def _parameters(layer: Any, matrix: str) -> dict[str, Any]:
@@ -86,6 +94,25 @@ def _as_published(parameters: dict[str, Any], format: str) -> dict[str, torch.Te
     if format == "mxfp4" and widened is not None and widened.dtype == torch.float32:
         tensors["weight_scale_inv"] = (widened.view(torch.int32) >> 23).to(torch.uint8)
     return tensors
+
+
+def _packed_codes(parameters: dict[str, Any], quantization: Quantization) -> Packed:
+    tensors = _as_published(parameters, quantization.format)
+    codes: Any = first_of(_published.CODES, tensors)
+    scales: Any = first_of(_published.SCALES, tensors)
+    if not scales.numel():
+        raise ValueError(
+            f"isobit can't pack these experts: a rank's share is narrower than their groups of "
+            f"{quantization.group}; use fewer ranks, or expert parallelism"
+        )
+    # An engine's model may pass over tensors whose names it doesn't expect.
+    is_blank = quantization.format == "mxfp4" and not codes.view(torch.uint8).any()
+    if is_blank and len(scales.view(torch.uint8).unique()) > 1:
+        raise ValueError(
+            "isobit found the scales of these MXFP4 experts, but the engine has not loaded their "
+            "codes: its class for this model doesn't know this checkpoint's names"
+        )
+    return pack_published(tensors, quantization)
 
 
 def _packs_into(parts: list[Packed], plain: torch.Tensor) -> bool:
@@ -161,10 +188,11 @@ class PackedMatrices:
             holder = next(name for name in _published.CODES if name in parameters)
             if parameters[holder].dim() == 2:
                 continue
-            packed = pack_published(_as_published(parameters, quantization.format), quantization)
+            packed, layer.isobit_is_packed = _packed_codes(parameters, quantization), True
             self._forms[matrix], self._holders[matrix] = packed._form, f"{matrix}_{holder}"
             for name, parameter in parameters.items():
-                if "bias" in name or "input" in name:
+                # A reload may write the last shape after it has had the layer packed.
+                if "bias" in name or "input" in name or name == "weight_shape":
                     continue
                 stub = packed.storage.new_zeros((len(packed.storage), 1))
                 _replace(parameter, packed.storage if name == holder else stub)
@@ -179,6 +207,8 @@ class PackedMatrices:
         is_first = not self._forms
         for matrix in _MATRICES:
             parameter = getattr(layer, f"{matrix}_weight")
+            if parameter.dtype == torch.float16:  # The start-up line then says that it is plain.
+                self._forms[matrix] = None
             if parameter.dtype != torch.bfloat16 or not (is_first or self._forms[matrix]):
                 continue
             packed = pack(parameter.data)
@@ -186,6 +216,7 @@ class PackedMatrices:
                 raise RuntimeError(_TOO_IRREGULAR)
             self._forms[matrix] = None if packed.format == "plain" else packed._form
             if self._forms[matrix]:
+                layer.isobit_is_packed = True
                 _replace(parameter, packed.storage)
                 parameter.weight_loader = _repacking(
                     parameter.weight_loader, packed._form, written_by

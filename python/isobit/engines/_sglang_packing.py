@@ -10,7 +10,7 @@ from isobit._frameworks import Tensor
 from isobit._published import Quantization
 from isobit.engines import _packing
 from isobit.engines._packing import PackedMatrices
-from isobit.engines._startup import Unsupported
+from isobit.engines._startup import Unsupported, wrap
 
 _MXFP4 = ("Mxfp4MoEMethod", "CompressedTensorsW4A16Mxfp4MoE")
 _NVFP4 = (
@@ -90,6 +90,8 @@ def pack_when_loaded(
 
     method.process_weights_after_loading = process
     method.restore_weights_before_loading = lambda _: None
+    # SGLang then refuses an update before it writes anything, and goes on serving.
+    layer._derived_weight_cache_error = _packing.NO_UPDATES
 
 
 def take_codes(
@@ -126,3 +128,9 @@ def pack_bf16(layer: Any, matrices: PackedMatrices) -> None:
         return list(layer._weight_loader_expert_ids(param, expert))
 
     matrices.pack_bf16(layer, written_by)
+
+
+def install() -> None:
+    _packing.is_lossless_on()  # A wrong value is refused, whatever the model.
+    for name in ("ShardedStateLoader", "RemoteModelLoader"):
+        wrap(f"sglang.srt.model_loader.loader:{name}", "save_model", _packing.save_unless_packed)

@@ -11,6 +11,7 @@ from isobit._frameworks import Tensor
 from isobit._published import Quantization
 from isobit.engines import _packing
 from isobit.engines._packing import PackedMatrices
+from isobit.engines._startup import wrap
 
 _MXFP4 = ("GptOssMxfp4MoEMethod", "Mxfp4MoEMethod", "CompressedTensorsW4A4Mxfp4MoEMethod")
 _NVFP4 = ("ModelOptNvFp4FusedMoE", "CompressedTensorsW4A4Nvfp4MoEMethod")
@@ -85,3 +86,24 @@ def take_bf16(method: Any, matrices: PackedMatrices) -> None:
         matrices.pack_bf16(layer, written_by)
 
     _process_by(method, process)
+
+
+def _begin_reload(original: Callable[..., None], module: Any, *rest: Any) -> None:
+    """A layerwise reload sees only what weight loaders write. It begins at the model's root."""
+    if type(module).__name__ == "GptOssForCausalLM":
+        sinks = (each for name, each in module.named_parameters() if name.endswith(".sinks"))
+        is_quantised = getattr(module.config, "quantization_config", None)
+        if not is_quantised or not all(hasattr(each, "weight_loader") for each in sinks):
+            raise RuntimeError(
+                "isobit: vLLM's layerwise reload would keep this gpt-oss's old experts or sinks; "
+                "start the engine again with the new weights"
+            )
+    original(module, *rest)
+
+
+def install() -> None:
+    _packing.is_lossless_on()  # A wrong value is refused, whatever the model.
+    loaders = "vllm.model_executor.model_loader"
+    wrap(f"{loaders}.reload.layerwise", "restore_layer_on_meta", _begin_reload)
+    for name in ("ShardedStateLoader", "TensorizerLoader"):
+        wrap(f"{loaders}:{name}", "save_model", _packing.save_unless_packed)

@@ -260,6 +260,7 @@ def _load_model(original: Callable[..., Any], runner: Any, *rest: Any, **more: A
 
 @functools.cache
 def install() -> None:
+    _sglang_packing.install()
     # SGLang's own HookRegistry would log a missing hook and go on without it.
     wrap("sglang.srt.layers.moe.topk", "select_experts", _select_experts)
     wrap(f"{FusedMoE.__module__}:FusedMoE", "__init__", _build_layer)

@@ -176,6 +176,7 @@ def install() -> None:
     # SGLang's own HookRegistry would log a missing hook and go on without it.
     _sglang_settings.install()
     _sglang_sampling.install()
+    _sglang_packing.install()
     executor = "sglang.srt.model_executor"
     wrap("sglang.srt.model_loader.loader", "_initialize_model", _build_model)
     wrap(f"{executor}.model_runner:ModelRunner", "load_model", _load_model)

@@ -314,6 +314,7 @@ def _load_model(original: Callable[..., Any], *arguments: Any, **keywords: Any) 
 
 @functools.cache
 def install() -> None:
+    _vllm_packing.install()
     moe = "vllm.model_executor.layers.fused_moe"
     wrap(f"{moe}.runner.moe_runner:MoERunner", "__init__", _build_layer)
     wrap(f"{moe}.modular_kernel:FusedMoEKernel", "apply", _apply_kernel)

@@ -198,6 +198,7 @@ def install() -> None:
     if _RUNNER in envs.environment_variables and os.environ.setdefault(_RUNNER, "1") != "1":
         raise SystemExit(f"isobit: vLLM's older model runner is not exact; unset {_RUNNER}")
     os.environ["VLLM_DEEP_GEMM_WARMUP"] = "skip"
+    _vllm_packing.install()
     # vLLM 0.35 would give Llama to transformers' classes.
     llama = "LlamaForCausalLM"
     ModelRegistry.register_model(llama, f"vllm.model_executor.models.llama:{llama}")

@@ -27,7 +27,7 @@ _NOT_CAST = re.compile(r"scale|e_score_correction_bias")
 
 class Checkpoint:
     def __init__(self, folder: Path, config: Any, dtype: torch.dtype) -> None:
-        quantizer = _packed_loading.quantizer_for(config)
+        quantizer = _packed_loading.quantizer_for(config, folder)
         self._quantization, self._dtype = quantizer and quantizer.quantization, dtype
         self._homes: dict[str, Path] = {}
         for shard in read_shards(folder):
