@@ -15,10 +15,10 @@ def main() -> None:
     reports = [json.loads(path.read_text()) for path in arguments.results]
 
     panels: dict[str, dict[str, dict[int, float]]] = {}
-    for row in (row for report in reports for row in report["results"]):
+    for device, row in ((each["device"], row) for each in reports for row in each["results"]):
         model, dtype, routing, tokens = row["name"].split()
         if row["speedup"] is not None:
-            speedups = panels.setdefault(f"{dtype}, {routing}", {}).setdefault(model, {})
+            speedups = panels.setdefault(f"{dtype}, {routing}\n{device}", {}).setdefault(model, {})
             speedups[int(tokens.removeprefix("T="))] = row["speedup"]
 
     figure = plt.figure(figsize=(3.7 * len(panels), 3.8), layout="constrained")
@@ -32,7 +32,7 @@ def main() -> None:
         axes.minorticks_off()
         axes.set(xlabel="tokens", title=title)
     row_of_axes[0].set_ylabel("best peer's time / isobit's")
-    row_of_axes[0].legend(frameon=False, title=reports[0]["device"])
+    row_of_axes[0].legend(frameon=False)
     figure.savefig(arguments.picture, dpi=100)
 
 
