@@ -8,24 +8,26 @@ from pathlib import Path
 
 import pytest
 import torch
+from exact_requests import (
+    NEW,
+    PROMPTS,
+    SETTINGS,
+    assert_drawn,
+    assert_replays,
+    assert_scored_by,
+    save_packable,
+)
 from layer_cases import installed_and_on
 from packed_layers import CHECKPOINTS, compressed
 from safetensors.torch import load_file, save_file
 from sglang_on_cpu import DecodeGraph, Server, request, settings_for
 
 import isobit
-from isobit.exact import records
-from isobit.exact._replay import replay
 from isobit.transformers import log_probs, make_exact
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
-from exact_models import MODELS, four_bit_model, random_model, save_coarse_fp8, scores_of
+from exact_models import MODELS, four_bit_model, random_model, save_coarse_fp8
 
-SHARED = list(range(40, 58))
-PROMPTS = [[*SHARED, 7, 3], [9], [*SHARED, 99, 12, 4, 4, 61, 30, 8, 8, 2, 71, 15, 5]]
-FILTERS = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.01}
-SETTINGS = [FILTERS, {"temperature": 0}, {"temperature": 1.5}]
-NEW = 4
 MXFP4_EXPERTS = CHECKPOINTS["mxfp4"][0] | {"ignore": ["re:.*self_attn.*", "lm_head"]}
 # As in the published configs: SGLang needs the limit, and derives the width of Mixtral's heads.
 AS_PUBLISHED = {
@@ -67,12 +69,6 @@ def generate(server, order=(0, 1, 2), **more):
     return list(map(record_of, order, replies))
 
 
-def assert_replays(served, folder):
-    assert all(len(each["logprobs"]) == NEW for each in served)
-    (folder / "r").write_text("\n".join(map(json.dumps, served)))
-    assert replay(str(folder), records.read(folder / "r"), "sm_90a", "") == 0
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_the_engine_has_the_bits_of_make_exact_and_of_replay(name, tmp_path):
     model = (MODELS | AS_PUBLISHED)[name]()
@@ -84,10 +80,7 @@ def test_the_engine_has_the_bits_of_make_exact_and_of_replay(name, tmp_path):
         tmp_path / "model.safetensors",
     )
     served = generate(Server(tmp_path, "--chunked-prefill-size", "24"), logprob_start_len=0)
-    make_exact(model)
-    for record in served:
-        scores = record["prompt_logprobs"][1:] + record["logprobs"]
-        assert scores == scores_of(model, record["prompt_token_ids"] + record["token_ids"])
+    assert_scored_by(make_exact(model), served)
     assert_replays(served, tmp_path)
 
 
@@ -148,10 +141,7 @@ def test_f16_replays(tmp_path):
 
 def test_packing_changes_no_bit(tmp_path, monkeypatch):
     monkeypatch.setenv("ISOBIT_PACK", "1")
-    model = AS_PUBLISHED["mixtral"]()
-    for weight in model.parameters():
-        weight.data[weight == 0] = 0.01  # Scattered zeros would keep it plain.
-    model.save_pretrained(tmp_path)
+    save_packable(AS_PUBLISHED["mixtral"](), tmp_path)
     server = Server(tmp_path)
     assert torch.uint8 in {each.dtype for each in server.runner.model.parameters()}
     assert_replays(generate(server, [0]), tmp_path)
@@ -163,19 +153,6 @@ def saved(tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("model"), random_model("qwen3_moe")
     model.save_pretrained(folder)
     return folder, make_exact(model)
-
-
-@torch.no_grad()
-def assert_drawn(model, index, record):
-    """Each token is the one that isobit draws from the logits, at its own position."""
-    tokens = torch.tensor(PROMPTS[index] + record["token_ids"])
-    logits = model(tokens[None]).logits[0, -NEW - 1 : -1]
-    values = {key: torch.tensor([value] * NEW) for key, value in SETTINGS[index].items()}
-    values["temperature"] = values["temperature"].float()
-    positions = torch.arange(len(tokens))[-NEW:]
-    drawn = isobit.ops.sample(logits, torch.full([NEW], index), positions, **values)
-    assert drawn.tolist() == record["token_ids"]
-    assert log_probs(logits, drawn).tolist() == record["logprobs"]
 
 
 @pytest.mark.parametrize(

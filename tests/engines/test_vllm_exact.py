@@ -7,23 +7,25 @@ from pathlib import Path
 import pytest
 import torch
 import vllm_on_cpu  # noqa: F401 (It must come before vLLM.)
+from exact_requests import (
+    NEW,
+    PROMPTS,
+    SETTINGS,
+    assert_drawn,
+    assert_replays,
+    assert_scored_by,
+    save_packable,
+)
 from layer_cases import installed_and_on
 from vllm import LLM, SamplingParams
 from vllm.plugins import load_general_plugins
 
 import isobit
 from isobit.exact import records
-from isobit.exact._replay import replay
 from isobit.transformers import make_exact
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
-from exact_models import MODELS, four_bit_model, random_model, save_coarse_fp8, scores_of
-
-SHARED = list(range(40, 58))
-PROMPTS = [[*SHARED, 7, 3], [9], [*SHARED, 99, 12, 4, 4, 61, 30, 8, 8, 2, 71, 15, 5]]
-FILTERS = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.01}
-SETTINGS = [FILTERS, {"temperature": 0}, {"temperature": 1.5}]
-NEW = 4
+from exact_models import MODELS, four_bit_model, random_model, save_coarse_fp8
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -39,7 +41,7 @@ def start(folder, **options):
     return LLM(str(folder), skip_tokenizer_init=True, enforce_eager=True, **defaults | options)
 
 
-def generate(engine, order=(0, 1, 2), **more):
+def serve(engine, order=(0, 1, 2), **more):
     settings = [
         SamplingParams(seed=index, max_tokens=NEW, logprobs=0, **SETTINGS[index], **more)
         for index in order
@@ -52,21 +54,17 @@ def record_of(output):
     return json.loads(records.from_vllm(output)[0])
 
 
-def assert_replays(outputs, folder):
-    (folder / "r").write_text("\n".join(records.from_vllm(each)[0] for each in outputs))
-    assert replay(str(folder), records.read(folder / "r"), "sm_90a", "") == 0
+def generate(engine, order=(0, 1, 2), **more):
+    return list(map(record_of, serve(engine, order, **more)))
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_engine_has_the_bits_of_make_exact_and_of_replay(name, tmp_path):
     model = MODELS[name]()
     model.save_pretrained(tmp_path)
-    outputs = generate(start(tmp_path, max_num_batched_tokens=24), prompt_logprobs=0)
-    make_exact(model)
-    for record in map(record_of, outputs):
-        served = record["prompt_logprobs"][1:] + record["logprobs"]
-        assert served == scores_of(model, record["prompt_token_ids"] + record["token_ids"])
-    assert_replays(outputs, tmp_path)
+    served = generate(start(tmp_path, max_num_batched_tokens=24), prompt_logprobs=0)
+    assert_scored_by(make_exact(model), served)
+    assert_replays(served, tmp_path)
 
 
 def test_mxfp4_experts_replay(tmp_path):
@@ -84,10 +82,7 @@ def test_a_reload_that_would_keep_old_weights_is_refused(tmp_path):
 
 def test_packing_changes_no_bit(tmp_path, monkeypatch):
     monkeypatch.setenv("ISOBIT_PACK", "1")
-    model = random_model("mixtral")
-    for weight in model.parameters():
-        weight.data[weight == 0] = 0.01  # Scattered zeros would keep it plain.
-    model.save_pretrained(tmp_path)
+    save_packable(random_model("mixtral"), tmp_path)
     engine = start(tmp_path)
     (dtypes,) = engine.apply_model(lambda model: {each.dtype for each in model.parameters()})
     assert torch.uint8 in dtypes
@@ -104,23 +99,16 @@ def test_batches_prefixes_and_preemption_change_no_token(tmp_path, capfd):
     model.save_pretrained(tmp_path)
     engine = start(tmp_path, num_gpu_blocks_override=5, disable_log_stats=False, block_size=16)
     assert "isobit: all 2 layers" in capfd.readouterr().err
-    together = generate(engine)
+    together = serve(engine)
     (preemptions,) = (each for each in engine.get_metrics() if each.name == "vllm:num_preemptions")
     assert preemptions.value > 0
 
     make_exact(model)
     for index, output in enumerate(together):
-        (alone,) = generate(engine, [index])
+        (alone,) = serve(engine, [index])
         assert alone.num_cached_tokens == 16 * (index != 1)
         assert record_of(alone) | {"id": 0} == record_of(output) | {"id": 0}
-        # Each token is the one that isobit draws from the logits, at its own position.
-        tokens = torch.tensor(PROMPTS[index] + output.outputs[0].token_ids)
-        logits = model(tokens[None]).logits[0, -NEW - 1 : -1]
-        values = {key: torch.tensor([value] * NEW) for key, value in SETTINGS[index].items()}
-        values["temperature"] = values["temperature"].float()
-        positions = torch.arange(len(tokens))[-NEW:]
-        drawn = isobit.ops.sample(logits, torch.full([NEW], index), positions, **values)
-        assert drawn.tolist() == output.outputs[0].token_ids
+        assert_drawn(model, index, record_of(output))
 
 
 @pytest.mark.parametrize(
