@@ -30,9 +30,10 @@ TOKENS = (1, 16, 128, 1024, 8192)
 CELLS = [(n, k, t) for n, k in SHAPES for t in TOKENS if (n, t) != (151936, 8192)]
 DTYPES = ("bf16", "fp8")
 GROUPS = {
-    title: pattern
-    for dtype in DTYPES
-    for title, pattern in [(dtype, dtype), *((f"  T={t}", f"{dtype} .* T={t}$") for t in TOKENS)]
+    "bf16": "bf16",
+    **{f"  T={tokens}": f"bf16 .* T={tokens}$" for tokens in TOKENS},
+    "fp8": "fp8",
+    **{f"  fp8 T={tokens}": f"fp8 .* T={tokens}$" for tokens in TOKENS},
 }
 PRODUCT = "DeepGEMM's product"
 # Each call in a graph has weights of its own, so that it finds none in L2.
