@@ -113,6 +113,6 @@ def read_config(folder: Path) -> Any:
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ValueError(f"{folder / CONFIG}: a decoder of model_type {kind!r} is not exact yet")
     try:
-        return transformers.CONFIG_MAPPING[kind].from_dict(values | {"name_or_path": str(folder)})
+        return transformers.CONFIG_MAPPING[kind].from_dict(values)
     except Exception as error:  # Its checks have exceptions of their own.
         raise ValueError(f"{folder / CONFIG}: {error}") from None
