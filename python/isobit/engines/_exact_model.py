@@ -31,11 +31,12 @@ def skip(*_: Any, **__: Any) -> None:
 def _tensors_of(module: Any, prefix: str, inner: str = "") -> Tensors:
     named = {name: x for name, x in module.named_parameters(inner) if "attn.attn." not in name}
     for path, experts in module.named_modules():
-        if find_packed := getattr(experts, "isobit_packed", None):
+        if matrices := getattr(experts, "isobit_packed", None):
             # The parameters of the scales are stubs by now.
             stale = [name for name in named if name.startswith((f"{path}.w13_", f"{path}.w2_"))]
             named = {name: x for name, x in named.items() if name not in stale or "bias" in name}
-            named[f"{path}.w13_weight"], named[f"{path}.w2_weight"] = find_packed().values()
+            weights = matrices.weights(**matrices.storage_in(experts))
+            named[f"{path}.w13_weight"], named[f"{path}.w2_weight"] = weights.values()
     return Tensors(prefix, named.items())
 
 

@@ -74,7 +74,7 @@ def _refuse_update(*_: Any, **__: Any) -> NoReturn:
 
 def save_unless_packed(original: Callable[..., None], model: Any, *rest: Any, **more: Any) -> None:
     """A packed layout has no version, and no loader would know it."""
-    if any(hasattr(module, "isobit_is_packed") for module in model.modules()):
+    if any(hasattr(module, "isobit_packed") for module in model.modules()):
         raise RuntimeError("isobit has packed this model's experts, so it can't be saved")
     original(model, *rest, **more)
 
@@ -157,12 +157,15 @@ def _repacking(loader: Callable[..., Any], form: str, written_by: WrittenBy) -> 
 
 
 class PackedMatrices:
-    """Knows how one layer's two matrices are packed, if at all. It holds no tensor."""
+    """Knows how one layer's two matrices are packed, if at all. It holds no tensor.
+
+    Once it has packed one, it is that layer's `isobit_packed`.
+    """
 
     def __init__(self, report: Report) -> None:
         self._report = report
         self._forms: dict[str, str | None] = {}  # None for one that stays plain.
-        self._holders: dict[str, str] = {}  # The names of the parameters that had 4-bit codes.
+        self._holders = {matrix: f"{matrix}_weight" for matrix in _MATRICES}
 
     def weights(self, w1: torch.Tensor, w2: torch.Tensor) -> dict[str, Any]:
         """The keywords of `fused_experts` for the parameters that hold the two."""
@@ -188,7 +191,7 @@ class PackedMatrices:
             holder = next(name for name in _published.CODES if name in parameters)
             if parameters[holder].dim() == 2:
                 continue
-            packed, layer.isobit_is_packed = _packed_codes(parameters, quantization), True
+            packed, layer.isobit_packed = _packed_codes(parameters, quantization), self
             self._forms[matrix], self._holders[matrix] = packed._form, f"{matrix}_{holder}"
             for name, parameter in parameters.items():
                 # A reload may write the last shape after it has had the layer packed.
@@ -216,7 +219,7 @@ class PackedMatrices:
                 raise RuntimeError(_TOO_IRREGULAR)
             self._forms[matrix] = None if packed.format == "plain" else packed._form
             if self._forms[matrix]:
-                layer.isobit_is_packed = True
+                layer.isobit_packed = self
                 _replace(parameter, packed.storage)
                 parameter.weight_loader = _repacking(
                     parameter.weight_loader, packed._form, written_by

@@ -96,13 +96,6 @@ def _pack_when_loaded(experts: Any, is_interleaved: bool) -> None:
     matrices, quantization = PackedMatrices(Report()), _sglang_packing.quantization_of(experts)
     activation = {"interleaved": is_interleaved}
     _sglang_packing.pack_when_loaded(experts, matrices, quantization, activation)
-    experts.isobit_packed = lambda: matrices.weights(**matrices.storage_in(experts))
-
-
-def _pack_losslessly(experts: Any) -> None:
-    matrices = PackedMatrices(Report())
-    _sglang_packing.pack_bf16(experts, matrices)
-    experts.isobit_packed = lambda: matrices.weights(experts.w13_weight, experts.w2_weight)
 
 
 def _build_model(original: Callable[..., Any], config: Any, *rest: Any, **more: Any) -> Any:
@@ -150,7 +143,7 @@ def _load_model(original: Callable[[Any], None], runner: Any) -> None:
     for module in model.modules():
         kind = type(getattr(module, "quant_method", None)).__name__
         if kind == "UnquantizedFusedMoEMethod" and is_lossless_on():
-            _pack_losslessly(module)
+            _sglang_packing.pack_bf16(module, PackedMatrices(Report()))
     with at_start_up():
         model.isobit.find_weights()
     if runner.device != "cpu":  # There SGLang runs only in the tests.

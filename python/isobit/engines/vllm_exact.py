@@ -136,10 +136,8 @@ def _pack_when_loaded(experts: Any, quantization: Quantization | None) -> None:
     if quantization:
         pack = functools.partial(matrices.pack_codes, quantization=quantization)
         method.process_weights_after_loading = pack
-        experts.isobit_packed = lambda: matrices.weights(**matrices.storage_in(experts))
     else:
         _vllm_packing.take_bf16(method, matrices)
-        experts.isobit_packed = lambda: matrices.weights(experts.w13_weight, experts.w2_weight)
 
 
 def _build_model(original: Callable[..., Any], *, vllm_config: Any, **more: Any) -> Any:
