@@ -111,6 +111,11 @@ void read_dtype(const Section& section, Model& model) {
        config.origin, section.type());
 }
 
+Value quantization_in(const auto& key) {
+  const Value newer = key("quantization_config");
+  return newer ? newer : key("compression_config");
+}
+
 Model model_of(const Value& config, const Value& modelopt) {
   const std::vector<Section> sections = models::sections_of(config);
   if (sections.empty()) refuse_without_experts(config);
@@ -118,8 +123,7 @@ Model model_of(const Value& config, const Value& modelopt) {
   Model model{.type = first.type()};
   for (const Section& section : sections) read_layers(section, model);
   read_dtype(first, model);
-  const Value newer = first.key("quantization_config");
-  const Value own = newer ? newer : first.key("compression_config");
+  const Value own = quantization_in([&](const char* name) { return first.key(name); });
   model.weights = models::weight_format_of(own ? own : modelopt, first.key("expert_dtype"));
   return model;
 }
@@ -155,7 +159,7 @@ WeightFormat parse_weight_format(std::string_view config) {
   const auto key = [&](const char* name) {
     return top[name] ? top[name] : top["text_config"][name];
   };
-  return models::weight_format_of(key("quantization_config"), key("expert_dtype"));
+  return models::weight_format_of(quantization_in(key), key("expert_dtype"));
 }
 
 std::vector<ExpertForm> parse_expert_forms(std::string_view config) {

@@ -192,6 +192,7 @@ TEST_F(Plans, TheFormatMayHaveItsOlderKeyAndLeaveLayersOutByAPattern) {
       "quant_method": "gptq", "bits": 4, "group_size": 32, "dynamic": {"-:.*layers.0..*": {}}})");
   EXPECT_THAT(plan(config).summary, HasSubstr("with int4 experts"));
   EXPECT_THAT(plan(config).notes, Contains(HasSubstr("unquantised experts too")));
+  EXPECT_EQ(parse_weight_format(config).packed_from, "gptq");
 }
 
 TEST(WeightFormats, FourBitOnesSayHowToPackOrWhyNot) {
