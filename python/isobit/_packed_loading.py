@@ -79,16 +79,6 @@ def _modelopt_settings(model: Any, where: Mapping[str, Any]) -> Any:
     return found and read_object(Path(found)).get("quantization")
 
 
-def _refuse_rotations(settings: Mapping[str, Any]) -> None:
-    """Those of compressed-tensors' transforms that are not already part of the weights."""
-    for group in ((settings.get("transform_config") or {}).get("config_groups") or {}).values():
-        for use in group.get("apply") or ():
-            if not (location := str(use.get("location"))).startswith("weight_"):
-                raise ValueError(
-                    f"isobit doesn't read a checkpoint whose transform_config acts on {location}"
-                )
-
-
 def quantizer_for(config: Any, model: Any, **where: Any) -> Quantizer | None:
     """`model` is a folder or a name on the Hub, and `where` has from_pretrained's ways to it."""
     fields = config.to_dict()
@@ -102,7 +92,7 @@ def quantizer_for(config: Any, model: Any, **where: Any) -> Quantizer | None:
     # Beside FP8 layers, transformers loads MXFP4 experts as they are.
     if not found.packed_from or settings.get("quant_method") == "fp8":
         return None
-    _refuse_rotations(settings)
+    _published.refuse_rotations(settings)
     return Quantizer(
         settings, Quantization(found.packed_from, found.group or None, found.has_zeros)
     )

@@ -1,7 +1,7 @@
 """Packs the tensors of a 4-bit linear layer, by their names in a checkpoint or an engine."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from isobit._frameworks import Tensor
 from isobit._pack import pack
@@ -19,6 +19,16 @@ class Quantization(NamedTuple):
     format: str  # As `pack` takes it.
     group: int | None = None
     has_zeros: bool = False
+
+
+def refuse_rotations(settings: Mapping[str, Any]) -> None:
+    """Those of compressed-tensors' transforms that are not already part of the weights."""
+    for group in ((settings.get("transform_config") or {}).get("config_groups") or {}).values():
+        for use in group.get("apply") or ():
+            if not (location := str(use.get("location"))).startswith("weight_"):
+                raise ValueError(
+                    f"isobit doesn't read a checkpoint whose transform_config acts on {location}"
+                )
 
 
 def first_of(names: tuple[str, ...], tensors: Mapping[str, Tensor]) -> Tensor | None:

@@ -168,6 +168,9 @@ def test_packed_experts_have_the_bits_and_the_gradients_of_their_values(tmp_path
     assert distance(ours, expected.float()) < 0.01
 
 
+ROTATED = {"transform_config": {"config_groups": {"v": {"apply": [{"location": "input"}]}}}}
+
+
 @pytest.mark.parametrize(
     ("model_type", "changes", "part"),
     [
@@ -177,6 +180,7 @@ def test_packed_experts_have_the_bits_and_the_gradients_of_their_values(tmp_path
         ("llama", {"hidden_act": "gelu"}, "activation 'gelu'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen3", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("llama", {"quantization_config": ROTATED}, "transform_config acts on input"),
         ("llama", {"head_dim": 32}, "heads of 32"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
     ],

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from isobit import _core, ops
+from isobit._published import refuse_rotations
 from isobit.exact import _parts
 from isobit.exact._weights import Layer, Mlp, Moe
 
@@ -47,6 +48,7 @@ def _refuse_other_parts(config: Any) -> None:
             f"a decoder of model_type {config.model_type!r} is not exact yet; those that are "
             f"exact are {', '.join(FAMILIES)}"
         )
+    refuse_rotations(config.to_dict().get("quantization_config") or {})
     if not getattr(config, "is_causal", True):
         raise inexact("attention that isn't causal (is_causal)")
     if config.hidden_act != "silu":
