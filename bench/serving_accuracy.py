@@ -8,6 +8,7 @@ import argparse
 import concurrent.futures
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -145,7 +146,7 @@ def compare(engine: str, folder: Path) -> str:
         if not (folder / step).exists():
             raise RuntimeError(f"{folder.name} failed in {step}:\n{''.join(lines[-10:])}")
         said = "".join(line for line in lines if "isobit: " in line)
-        if step == "isobit" and "replaced the experts" not in said:
+        if step == "isobit" and not re.search("replaced [^;]*the experts of", said):
             raise RuntimeError(f"{folder.name} didn't run on isobit; is its wheel there? {said}")
         return said
 
